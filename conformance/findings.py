@@ -1,0 +1,55 @@
+"""What a case can come to. Free of torch, so that the pytest process can read it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["value", "structure", "hang", "crash", "snapshot"]
+Status = Literal["passed", "failed", "refused", "skipped"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Where a port and its reference differ, and how."""
+
+    kind: Kind
+    where: str
+    ranks: tuple[int, ...]
+    message: str
+
+
+class Failure(Exception):
+    """Ends a case as failed."""
+
+    def __init__(self, kind: Kind, where: str, ranks: Iterable[int], message: str) -> None:
+        self.finding = Finding(kind, where, tuple(sorted(ranks)), message)
+        super().__init__(kind, where, self.finding.ranks, message)
+
+    def __str__(self) -> str:
+        return self.finding.message
+
+
+class Refusal(Exception):
+    """Ends a case as refused: the port, or this machine, can't run it."""
+
+
+class Skip(Exception):
+    """Ends a case as skipped: the check has nothing to judge."""
+
+
+@dataclass
+class Outcome:
+    """A case's result. `facts` is what its snapshot holds, and `output` what the ranks printed."""
+
+    status: Status
+    finding: Finding | None = None
+    reason: str | None = None
+    facts: Any = None
+    notes: list[str] = field(default_factory=list)
+    output: str = ""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 0', 'ranks 0 and 1', 'ranks 0, 1 and 3'."""
+    *others, last = sorted(ranks)
+    return f"ranks {', '.join(map(str, others))} and {last}" if others else f"rank {last}"
