@@ -1,0 +1,90 @@
+"""Turns a rank's exception, death or silence into a finding that names the rank that went wrong first."""
+
+import re
+import signal
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from conformance.findings import Failure, name_ranks
+from conformance.ranks.journal import Disagreement
+from conformance.ranks.worker import Died, Raised, Reply, Worker, is_harness_file
+
+_TORCH_FOLDER = Path(torch.__file__).parent
+_DUMPED_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
+_FRAMES_SHOWN = 4
+
+
+def explain_errors(
+    workers: list[Worker], replies: dict[int, Reply], disagreement: Disagreement | None
+) -> Exception:
+    dead = {rank: reply for rank, reply in replies.items() if isinstance(reply, Died)}
+    raised = {rank: reply for rank, reply in replies.items() if isinstance(reply, Raised)}
+    mismatch = disagreement if disagreement and disagreement.certain else None
+    if dead:  # the others' exceptions are about the broken connection
+        stacks = {rank: _dumped_stack(workers[rank]) for rank in dead}
+        lines = [f"rank {rank} {reply.how}{_at(stacks[rank])}" for rank, reply in dead.items()]
+        if mismatch:
+            return Failure("crash", mismatch.where, mismatch.ranks, "\n".join([mismatch.message, *lines]))
+        return Failure("crash", _innermost(stacks[min(dead)]) or name_ranks(dead), dead, "\n".join(lines))
+    first = min(raised.values(), key=lambda reply: (reply.verdict is not None, reply.at))
+    if first.verdict:
+        return first.verdict
+    ranks = [rank for rank, reply in raised.items() if reply.summary == first.summary]
+    frames = _own_frames(list(first.frames)) or list(first.frames)
+    lines = [f"{name_ranks(ranks)} raised {first.summary}", *map(_quote, frames[-_FRAMES_SHOWN:])]
+    if mismatch:
+        lines.append(mismatch.message)
+    return Failure("crash", _innermost(frames), ranks, "\n".join(lines))
+
+
+def explain_hang(
+    workers: list[Worker], busy: list[int], disagreement: Disagreement | None, seconds: float
+) -> Failure:
+    for rank in busy:
+        workers[rank].signal(signal.SIGUSR1)
+    time.sleep(0.2)
+    stacks = {rank: _dumped_stack(workers[rank]) for rank in busy}
+    lines = [
+        f"rank {rank} is still running{_at(stacks[rank])}" if rank in busy else f"rank {rank} had finished"
+        for rank in range(len(workers))
+    ]
+    headline = f"gave up after {seconds:.0f} s"
+    if disagreement:
+        message = "\n".join([f"{headline}: {disagreement.message}", *lines])
+        return Failure("hang", disagreement.where, disagreement.ranks, message)
+    where = _innermost(stacks[busy[0]]) or name_ranks(busy)
+    return Failure("hang", where, busy, "\n".join([headline, *lines]))
+
+
+def _dumped_stack(worker: Worker) -> list[traceback.FrameSummary]:
+    """The main thread's frames, outermost first. faulthandler writes that thread last."""
+    path = worker.files.path("stack")
+    dump = path.read_text(errors="replace") if path.exists() else ""
+    found = _DUMPED_FRAME.findall(dump.rpartition("most recent call first")[2])
+    return _own_frames([traceback.FrameSummary(file, int(line), name) for file, line, name in found[::-1]])
+
+
+def _own_frames(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Those of the port and the model."""
+    return [
+        frame
+        for frame in frames
+        if not is_harness_file(frame.filename)
+        and not Path(frame.filename).is_relative_to(_TORCH_FOLDER)
+        and not frame.filename.startswith("<frozen")
+    ]
+
+
+def _innermost(frames: list[traceback.FrameSummary]) -> str:
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def _at(frames: list[traceback.FrameSummary]) -> str:
+    return f" at {_innermost(frames)} in {frames[-1].name}" if frames else ""
+
+
+def _quote(frame: traceback.FrameSummary) -> str:
+    return f"  {frame.filename}:{frame.lineno} in {frame.name}: {frame.line}"

@@ -1,0 +1,88 @@
+"""What runs on a rank: joining the process group, and writing its collectives to the journal."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from conformance.ranks.journal import Call
+
+# torch has no public hook on collectives. These c10d operators lie under all of them, DDP's included.
+_OPERATORS = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "barrier": "barrier",
+    "send": "send",
+    "recv_": "recv",
+    "recv_any_source_": "recv",
+}
+_SAME_SIZE_ON_ALL_MEMBERS = ("all_reduce", "broadcast", "reduce")
+_TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
+
+# Kernels stay registered only while their library lives.
+_libraries: list[torch.library.Library] = []
+
+
+def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float) -> None:
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
+    )
+    torch.set_num_threads(1)
+    _keep_journal(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(store), world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=timeout),
+    )
+
+
+def _keep_journal(journal_fd: int) -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+        for operator, op in _OPERATORS.items():
+            kernel = _journaled(torch.library.get_kernel(f"c10d::{operator}", "CPU"), op, journal_fd)
+            library.impl(operator, kernel, "CPU", with_keyset=True, allow_override=True)
+
+
+def _journaled(kernel: Any, op: str, journal_fd: int) -> Callable[..., Any]:
+    def record_and_run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+        payload = ""
+        if op in _SAME_SIZE_ON_ALL_MEMBERS and not args[0][0].is_sparse:
+            dtype = str(args[0][0].dtype).removeprefix("torch.")
+            payload = f"{sum(tensor.numel() for tensor in args[0])} x {dtype}"
+        call = Call(group.group_name, dist.get_process_group_ranks(group), op, payload, _caller())
+        os.write(journal_fd, call.to_line())
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    return record_and_run
+
+
+def _caller() -> str:
+    frame: FrameType = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH_FOLDER, __file__)):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,82 @@
+"""The owner's side of the fork server. Free of torch."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from conformance.ranks.worker import Worker, WorkerFiles
+
+_ON_LINUX = sys.platform == "linux"
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo" if _ON_LINUX else "lo0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Asks the server for workers. Workers inherit `requests_fd`, so they can be handed a launcher too."""
+
+    requests_fd: int
+    folder: Path
+
+    def launch(self) -> Worker:
+        name = uuid.uuid4().hex
+        ours, theirs = socket.socketpair()
+        with theirs, socket.socket(fileno=os.dup(self.requests_fd)) as requests:
+            socket.send_fds(requests, [name.encode()], [theirs.fileno()])
+        return Worker(Connection(ours.detach()), WorkerFiles(self.folder / name))
+
+
+class Server:
+    """Starts the fork server, and ends it with every process that it started."""
+
+    def __init__(self, preload: Sequence[str], *, fork: bool = _ON_LINUX) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="hp-ranks-"))
+        self._requests, served = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.launcher = Launcher(self._requests.fileno(), folder)
+        settings = {
+            "served_fd": served.fileno(),
+            "requests_fd": self._requests.fileno(),
+            "folder": str(folder),
+            "preload": list(preload),
+            "fork": fork,
+        }
+        with served, (folder / "server.log").open("wb") as log:
+            # Nothing is written to stdin. It closes when this process ends, however that happens.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "conformance.ranks.server", json.dumps(settings)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[served.fileno(), self._requests.fileno()],
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+
+    def log(self) -> str:
+        """What the server printed: the reason, if it could not start."""
+        return (self.launcher.folder / "server.log").read_text(errors="replace")
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+        self._requests.close()
+        shutil.rmtree(self.launcher.folder, ignore_errors=True)

@@ -1,0 +1,158 @@
+"""One process that runs the functions sent to it, and its owner's handle on it. Free of torch."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from conformance.findings import Failure, Refusal, Skip
+
+_OUTPUT_LIMIT_BYTES = 8000
+_HARNESS_FOLDER = str(Path(__file__).parents[1])
+
+
+@dataclass(frozen=True)
+class WorkerFiles:
+    """What outlives a worker."""
+
+    stem: Path
+
+    def path(self, kind: str) -> Path:
+        return self.stem.with_suffix(f".{kind}")
+
+    def record_exit(self, code: int) -> None:
+        self.path("exiting").write_text(str(code))
+        self.path("exiting").rename(self.path("exit"))
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Raised:
+    """`verdict` is the exception itself when it is one of the harness's own."""
+
+    at: float
+    summary: str
+    frames: traceback.StackSummary
+    verdict: Failure | Refusal | Skip | None
+
+
+@dataclass(frozen=True)
+class Died:
+    how: str
+
+
+Reply = Returned | Raised | Died
+
+
+class Worker:
+    def __init__(self, connection: Connection, files: WorkerFiles) -> None:
+        self.connection = connection
+        self.files = files
+        self._output_read = 0
+
+    def send(self, request: bytes) -> None:
+        # A dead worker shows in `receive`.
+        with contextlib.suppress(ConnectionError):
+            self.connection.send_bytes(request)
+
+    def has_reply(self) -> bool:
+        # The worker's own children can keep its connection open after its death.
+        return self.connection.poll() or self.files.path("exit").exists()
+
+    def receive(self) -> Reply:
+        with contextlib.suppress(EOFError, OSError):
+            while not self.has_reply():
+                self.connection.poll(0.2)
+            if self.connection.poll():
+                return pickle.loads(self.connection.recv_bytes())
+        return Died(self._cause_of_death())
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Reply:
+        self.send(encode_request(function, args))
+        return self.receive()
+
+    def new_output(self) -> str:
+        """The end of what the worker has printed since the last call."""
+        with contextlib.suppress(FileNotFoundError), self.files.path("log").open("rb") as log:
+            end = log.seek(0, os.SEEK_END)
+            log.seek(max(self._output_read, end - _OUTPUT_LIMIT_BYTES))
+            self._output_read = end
+            return log.read(_OUTPUT_LIMIT_BYTES).decode(errors="replace")
+        return ""
+
+    def signal(self, number: int) -> None:
+        if not self.files.path("exit").exists():
+            with contextlib.suppress(FileNotFoundError, ValueError, ProcessLookupError):
+                os.kill(int(self.files.path("pid").read_text()), number)
+
+    def close(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.connection.close()
+
+    def _cause_of_death(self) -> str:
+        deadline = time.monotonic() + 2
+        while not self.files.path("exit").exists():
+            if time.monotonic() > deadline:
+                return "is gone"
+            time.sleep(0.01)
+        code = int(self.files.path("exit").read_text())
+        return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def encode_request(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    # Plain pickle: the connection's own would move tensors to shared memory.
+    return pickle.dumps((function, args))
+
+
+def is_harness_file(filename: str) -> bool:
+    return filename.startswith(_HARNESS_FOLDER + os.sep)
+
+
+def _answer(request: bytes) -> bytes:
+    try:
+        function, args = pickle.loads(request)
+        return pickle.dumps(Returned(function(*args)))
+    except BaseException as error:  # a port may call sys.exit
+        raised_at = time.monotonic()
+        verdict = error if isinstance(error, Failure | Refusal | Skip) else None
+        if verdict is None:
+            traceback.print_exc()
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return pickle.dumps(Raised(raised_at, summary, traceback.extract_tb(error.__traceback__), verdict))
+
+
+def serve(connection_fd: int, files: WorkerFiles) -> None:
+    """The worker's life. It ends when its owner hangs up."""
+    files.path("pid").write_text(str(os.getpid()))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(files.path("log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    stack = os.open(files.path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stack)
+    faulthandler.register(signal.SIGUSR1, stack)
+    connection = Connection(connection_fd)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            connection.send_bytes(_answer(connection.recv_bytes()))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    # Under its real name, so that the replies' classes can be unpickled.
+    from conformance.ranks import worker
+
+    worker.serve(int(sys.argv[1]), worker.WorkerFiles(Path(sys.argv[2])))
