@@ -1,0 +1,84 @@
+"""Runs a transformers model step by step, and keeps its cache, mask and positions between the steps.
+
+Only the model knows how its positions go (M-RoPE has four rows of them) and which inputs grow with the
+sequence. It says so in two private hooks, which the library calls here and nowhere else.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.infer.masks import describe
+
+# Arguments of `forward` that the loop sets, or that would contradict it.
+_RESERVED = {
+    "cache",
+    "past_key_values",
+    "use_cache",
+    "inputs_embeds",
+    "labels",
+    "logits_to_keep",
+    "return_dict",
+}
+
+
+def check_model(model: Any) -> None:
+    if not hasattr(model, "prepare_inputs_for_generation"):
+        raise ValueError(f"model={type(model).__name__} is no transformers model with a language-model head")
+    if model.config.is_encoder_decoder:
+        raise NotImplementedError(
+            f"model={type(model).__name__} is an encoder-decoder; generate runs decoders only"
+        )
+
+
+class Stepper:
+    """One batch on its way through a model."""
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        model_inputs: Mapping[str, Any],
+        use_cache: bool,
+    ) -> None:
+        accepted = inspect.signature(model.forward).parameters.keys()
+        inputs = {name: value for name, value in model_inputs.items() if value is not None}
+        # `forward` takes any keyword, so a misspelt or misplaced one would do nothing.
+        if unknown := sorted(inputs.keys() - (accepted - _RESERVED)):
+            raise ValueError(
+                f"{unknown[0]}={describe(inputs[unknown[0]])} is no input that generate can pass to "
+                f"{type(model).__name__}; settings go in generation_config"
+            )
+        inputs = {
+            name: item.to(input_ids.device) if torch.is_tensor(item) else item
+            for name, item in inputs.items()
+        }
+        inputs["attention_mask"] = attention_mask
+        if "position_ids" in accepted and "position_ids" not in inputs:
+            inputs["position_ids"] = model._prepare_position_ids_for_generation(input_ids, inputs)
+        if attention_mask.all():  # attention kernels are faster without a mask
+            inputs["attention_mask"] = None
+        if "logits_to_keep" in accepted:
+            inputs["logits_to_keep"] = 1
+        self._model, self._inputs, self._is_first = model, {**inputs, "use_cache": use_cache}, True
+
+    def next_logits(self, sequences: Tensor) -> Tensor:
+        """`(batch, vocabulary)`. `sequences` is the prompts at first, and one token longer on each call."""
+        only_last = self._inputs["use_cache"] and not self._is_first
+        arguments = self._model.prepare_inputs_for_generation(
+            sequences,
+            next_sequence_length=1 if only_last else None,
+            is_first_iteration=self._is_first,
+            **self._inputs,
+        )
+        outputs = self._model(**arguments, return_dict=True)
+        self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
+        self._is_first = False
+        # A model may decline to cache, as it does under gradient checkpointing.
+        if self._inputs.get("cache") is None:
+            self._inputs["use_cache"] = False
+        return outputs.logits[:, -1]
