@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -61,13 +60,13 @@ def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float)
 def _keep_journal(journal_fd: int) -> None:
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
-    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
-        for operator, op in _OPERATORS.items():
-            kernel = _journaled(torch.library.get_kernel(f"c10d::{operator}", "CPU"), op, journal_fd)
-            library.impl(operator, kernel, "CPU", with_keyset=True, allow_override=True)
+    for name, op in _OPERATORS.items():
+        # Every call passes this key last, in any grad mode, and c10d has no kernel for it.
+        kernel = _journaled(getattr(torch.ops.c10d, name).default, op, journal_fd)
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
-def _journaled(kernel: Any, op: str, journal_fd: int) -> Callable[..., Any]:
+def _journaled(operator: Any, op: str, journal_fd: int) -> Callable[..., Any]:
     def record_and_run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
         payload = ""
@@ -76,7 +75,8 @@ def _journaled(kernel: Any, op: str, journal_fd: int) -> Callable[..., Any]:
             payload = f"{sum(tensor.numel() for tensor in args[0])} x {dtype}"
         call = Call(group.group_name, dist.get_process_group_ranks(group), op, payload, _caller())
         os.write(journal_fd, call.to_line())
-        return kernel.call_boxed(keys, *args, **kwargs)
+        # This lets go of the GIL. gloo's threads need it to free tensors, while they lock the queue.
+        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 
     return record_and_run
 

@@ -154,3 +154,24 @@ def test_spawned_ranks_work_like_forked_ones():
         assert RankPool(server.launcher, 2, timeout=60).run(sum_of_ranks) == [1, 1]
     finally:
         server.close()
+
+
+def collectives_on_short_lived_tensors():
+    for _ in range(400):
+        dist.all_reduce(torch.ones(3), async_op=True)
+        dist.broadcast(torch.ones(3), 0)
+    dist.barrier()
+
+
+def test_the_journal_does_not_deadlock_with_gloo_freeing_tensors(pool):
+    assert pool.run(collectives_on_short_lived_tensors) == [None] * 3
+
+
+@torch.inference_mode()
+def mismatch_in_inference_mode():
+    dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1), async_op=True)
+
+
+def test_collectives_are_seen_in_inference_mode(pool):
+    with pytest.raises(Failure, match="different collective calls"):
+        pool.run(mismatch_in_inference_mode)
