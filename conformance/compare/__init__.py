@@ -1,0 +1,1 @@
+"""Pure functions on tensors: shard maps, bounds, and what a difference suggests."""

@@ -1,0 +1,1 @@
+"""References and their inputs: small configs, variants, weights and batches."""

@@ -1,0 +1,1 @@
+"""The port contract, and the ports that come with the plugin."""

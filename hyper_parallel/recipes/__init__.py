@@ -1,0 +1,1 @@
+"""Recipes: which modules of a model are split, and how."""

@@ -1,0 +1,1 @@
+"""Shares a vision tower's work among the ranks that see the same images."""

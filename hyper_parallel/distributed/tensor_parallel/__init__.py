@@ -1,0 +1,1 @@
+"""Tensor parallelism: the styles that a recipe can give a module."""

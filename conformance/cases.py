@@ -1,0 +1,36 @@
+"""What one test judges. Plain data that crosses from pytest to the judge and the ranks."""
+
+from dataclasses import dataclass
+
+from conformance.families.subject import Subject
+from conformance.meshes import Mesh
+
+CHECKS = ("inventory", "forward", "backward", "generation", "layout", "encoder")
+LIBRARY_PORT = "hyper_parallel"
+
+
+@dataclass(frozen=True)
+class PortSpec:
+    """`target` is `as_typed` with any file's path made absolute."""
+
+    as_typed: str
+    target: str
+    recipe: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Subject
+    port: PortSpec
+    mesh: Mesh
+    check: str
+    timeout: float
+
+    @property
+    def coordinates(self) -> list[str]:
+        named_port = [] if self.port.as_typed == LIBRARY_PORT else [self.port.as_typed]
+        return [self.subject.family.name, self.subject.variant.name, str(self.mesh), self.check, *named_port]
+
+    @property
+    def id(self) -> str:
+        return "-".join(self.coordinates)

@@ -1,0 +1,125 @@
+"""Properties of the library's image planner, on drawn image sets and topologies."""
+
+from collections import defaultdict
+from itertools import accumulate, product
+
+import torch.distributed as dist
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from conformance.driving.trial import Trial
+from conformance.findings import Failure
+from hyper_parallel.distributed.encoder_parallel import planner
+from hyper_parallel.distributed.encoder_parallel.contracts import EncoderSegment, EncoderWorkItem
+
+_WHERE = "plan_segments"
+_EXAMPLES = 60
+_SOLVABLE_DEALS = 5000
+# The guarantee of dealing the largest first.
+_WORST_RATIO = 4 / 3
+
+
+def judge_planner(trial: Trial) -> None:
+    trial.pool.run(_search_for_a_bad_plan, trial.case.subject.seed)
+
+
+def _search_for_a_bad_plan(run_seed: int) -> None:
+    """On a rank, where the port's copy of the library is."""
+    if dist.get_rank() != 0:
+        return
+
+    @seed(run_seed)
+    @settings(
+        max_examples=_EXAMPLES,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        st.lists(st.integers(1, 30), max_size=9),
+        st.integers(1, 4),
+        st.integers(1, 4),
+        st.sampled_from([1, 4]),
+    )
+    def plan_is_sound(blocks: list[int], buckets: int, seats: int, alignment: int) -> None:
+        lengths = [count * alignment for count in blocks]
+        if problem := _problem(lengths, buckets, seats, alignment):
+            setup = f"images of {lengths} patches, {buckets * seats} ranks, encoder_cp={seats}"
+            raise Failure("structure", _WHERE, [0], f"{problem}\nfor {setup}, alignment={alignment}")
+
+    plan_is_sound()
+
+
+def _cost(item: EncoderWorkItem) -> int:
+    return item.sequence_length * (item.sequence_length + 16)
+
+
+def _problem(lengths: list[int], buckets: int, seats: int, alignment: int) -> str | None:
+    items = [
+        EncoderWorkItem(index, 0, length, length, stop - length, length, stop - length, stop)
+        for index, (length, stop) in enumerate(zip(lengths, accumulate(lengths), strict=True))
+    ]
+    plan = planner.plan_segments(items, buckets * seats, cost=_cost, encoder_cp=seats, alignment=alignment)
+    if len(plan) != buckets * seats or not all(plan):
+        return "a rank has no segment, not even a dummy, so it would miss the collectives"
+    by_bucket = [plan[start : start + seats] for start in range(0, len(plan), seats)]
+    return (
+        _packing_problem(by_bucket, alignment)
+        or _coverage_problem(plan, items)
+        or _balance_problem(by_bucket, items)
+    )
+
+
+def _packing_problem(by_bucket: list[list[list[EncoderSegment]]], alignment: int) -> str | None:
+    for bucket in by_bucket:
+        if (
+            len(
+                {
+                    tuple((segment.item, segment.local_padded_length) for segment in packed)
+                    for packed in bucket
+                }
+            )
+            > 1
+        ):
+            return "the ranks of a bucket differ in their images or padded lengths"
+        for packed in bucket:
+            lengths = [segment.local_padded_length for segment in packed]
+            if [segment.packed_offset for segment in packed] != [0, *accumulate(lengths[:-1])]:
+                return (
+                    f"the packed offsets {[segment.packed_offset for segment in packed]} are not contiguous"
+                )
+            if any(length % alignment for length in lengths):
+                return f"the padded lengths {lengths} are not aligned"
+            if any(segment.is_dummy and segment.local_valid_length != 1 for segment in packed):
+                return "a dummy segment must have one valid patch"
+    return None
+
+
+def _coverage_problem(plan: list[list[EncoderSegment]], items: list[EncoderWorkItem]) -> str | None:
+    covered = defaultdict(list)
+    for segment in (segment for packed in plan for segment in packed):
+        covered[segment.item] += range(segment.local_start, segment.local_start + segment.local_valid_length)
+    for item in items:
+        if sorted(covered[item]) != list(range(item.sequence_length)):
+            return f"the patches of image {item.item_id} are not covered exactly once"
+    return None
+
+
+def _balance_problem(by_bucket: list[list[list[EncoderSegment]]], items: list[EncoderWorkItem]) -> str | None:
+    buckets, costs = range(len(by_bucket)), list(map(_cost, items))
+    if len(buckets) ** len(items) > _SOLVABLE_DEALS:
+        return None
+    heaviest = max(sum(_cost(segment.item) for segment in bucket[0] if segment.item) for bucket in by_bucket)
+    best = min(
+        max(
+            sum(cost for cost, chosen in zip(costs, deal, strict=True) if chosen == bucket)
+            for bucket in buckets
+        )
+        for deal in product(buckets, repeat=len(items))
+    )
+    return (
+        f"the heaviest bucket costs {heaviest}, and {best} is possible"
+        if heaviest > _WORST_RATIO * best
+        else None
+    )

@@ -1,0 +1,61 @@
+"""Which rank holds which reference elements."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.compare.shard_map import Piece, find_pieces
+from conformance.driving import on_rank
+from conformance.driving.on_rank import LocalTensor
+from conformance.driving.trial import Trial
+from conformance.families.reference import build_reference
+from conformance.families.weights import weights_of
+from conformance.findings import Failure, name_ranks
+
+
+@dataclass
+class Holdings:
+    """`pieces` is by the name of the reference weight, in the reference's order."""
+
+    reference: torch.nn.Module
+    by_rank: list[dict[str, LocalTensor]]
+    pieces: dict[str, list[Piece]]
+
+
+def build_and_map(trial: Trial) -> Holdings:
+    """Builds the port. Fails unless all of the reference is in it, since the rest would go unjudged."""
+    numbers = trial.pool.run(on_rank.element_numbers, trial.case)
+    trial.build_port()
+    by_rank = trial.pool.run(on_rank.local_tensors)
+    reference = build_reference(trial.case.subject)
+    weights = weights_of(reference)
+    pieces: dict[str, list[Piece]] = {name: [] for name in weights}
+    on_meta = defaultdict(list)
+    for rank, tensors in enumerate(by_rank):
+        for name, local in tensors.items():
+            own_numbers = numbers[rank].pop(name, None)
+            if local.values is None:
+                on_meta[name].append(rank)
+            elif own_numbers is not None and own_numbers.numel() == local.values.numel():
+                for piece in find_pieces(rank, name, local.values, own_numbers, weights):
+                    pieces[piece.reference_name].append(piece)
+    for name, ranks in on_meta.items():
+        raise Failure("structure", name, ranks, f"{name} is left on the meta device, on {name_ranks(ranks)}")
+    for name, weight in weights.items():
+        _require_held(name, weight, pieces[name], range(len(by_rank)))
+    return Holdings(reference, by_rank, pieces)
+
+
+def _require_held(name: str, weight: Tensor, pieces: list[Piece], ranks: range) -> None:
+    held = torch.zeros(weight.numel(), dtype=torch.bool)
+    for piece in pieces:
+        held[piece.reference_index] = True
+    if not held.all():
+        first = (~held).view(weight.shape).nonzero()[0].tolist()
+        message = (
+            f"no rank holds {int((~held).sum())} of the {weight.numel()} elements of {name}, "
+            f"the first at {first}\nthe port dropped, changed or re-initialised them"
+        )
+        raise Failure("structure", name, ranks, message)

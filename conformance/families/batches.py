@@ -1,0 +1,110 @@
+"""Batches with the conditions that real faults need. Each data shard gets rows of its own."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.families.reference import reference_config
+from conformance.families.subject import Subject
+from conformance.families.weights import draw, seeded
+
+IGNORED = -100
+_ROWS = 4
+# The unmasked batch is long enough to hold every token of a small vocabulary.
+_LENGTHS = {"unmasked": 28, "left-padded": 12, "right-padded": 16, "packed": 20, "prompts": 8}
+
+# Each row's images, as (height, width) in the blocks of patches that make one decoder token.
+ImageSet = tuple[tuple[tuple[int, int], ...], ...]
+IMAGE_SETS: dict[str, ImageSet] = {
+    "no image": ((), ()),
+    "one image": ((), ((2, 3),)),
+    "two images": (((1, 1),), ((3, 2),)),
+    "mixed images": (((1, 2), (5, 3), (1, 1)), (), ((2, 2), (1, 3), (3, 1))),
+}
+
+
+@dataclass
+class Batch:
+    """`real` marks the positions that are no padding. `targets` has a class for some of them."""
+
+    inputs: dict[str, Any]
+    real: Tensor
+    targets: Tensor
+
+    @property
+    def labels(self) -> Tensor:
+        """For `labels=`, which the model shifts. A pad's prediction of the first real token is left out."""
+        return self.targets.roll(1, dims=1)
+
+
+def batch_names(subject: Subject) -> list[str]:
+    return ["unmasked", "left-padded", "right-padded", "packed"] + [
+        "mixed images"
+    ] * subject.family.sees_images
+
+
+def make_batch(subject: Subject, name: str, shard: int) -> Batch:
+    generator = seeded(subject.seed, name, shard)
+    config = reference_config(subject)
+    if name in IMAGE_SETS:
+        # Every other data shard goes without, as a rank with only text does.
+        images = IMAGE_SETS["no image" if shard % 2 and name == "one image" else name]
+        inputs = _with_images(subject, config, images, generator)
+    else:
+        inputs = _text(subject, config, name, generator)
+    ids = inputs["input_ids"]
+    real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    # Later shards have fewer targets, so that a mean of the ranks' means is wrong.
+    counted = real & (torch.randint(8 + 2 * shard, ids.shape, generator=generator) < 7)
+    targets = torch.randint(config.get_text_config().vocab_size, ids.shape, generator=generator)
+    return Batch(inputs, real, targets.masked_fill(~counted, IGNORED))
+
+
+def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) -> dict[str, Any]:
+    length = _LENGTHS[name] + subject.variant.odd_lengths
+    ids = _token_ids(config, (_ROWS, length), generator)
+    positions = torch.arange(length).expand(_ROWS, -1)
+    if name == "unmasked":
+        return {"input_ids": ids}
+    if name == "packed":
+        starts = torch.tensor([[3, 11], [1, length - 1], [length // 2, length // 2], [0, 0]])
+        positions = positions - (starts[:, None, :] * (positions[..., None] >= starts[:, None, :])).amax(-1)
+        if subject.family.sees_images:  # for text, time, height and width
+            positions = positions.repeat(4, 1, 1)
+        # With a mask or a cache, transformers lets the documents see one another.
+        return {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    real = positions < torch.tensor([[length - 3], [length], [1], [length // 2 - 1]])
+    return {"input_ids": ids, "attention_mask": (real if name == "right-padded" else real.flip(1)).long()}
+
+
+def _token_ids(config: Any, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    """No id repeats before all have come, so that the edges of every vocabulary shard are met."""
+    ids = torch.randperm(config.get_text_config().vocab_size, generator=generator)
+    reserved = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    ids = ids[~torch.isin(ids, torch.tensor([token for token in reserved if token is not None]))]
+    return ids[torch.arange(math.prod(shape)) % len(ids)].view(shape)
+
+
+def _with_images(
+    subject: Subject, config: Any, images: ImageSet, generator: torch.Generator
+) -> dict[str, Any]:
+    """Left-padded rows, with text before, between and after the images."""
+    rows = [[False] * 2 + [flag for h, w in row for flag in [True] * (h * w) + [False]] for row in images]
+    length = -(-max(map(len, rows)) // 4) * 4 + subject.variant.odd_lengths
+    is_image = torch.tensor([[False] * (length - len(row)) + row for row in rows])
+    ids = _token_ids(config, (len(rows), length), generator)
+    inputs = {
+        "input_ids": ids.masked_fill(is_image, config.image_token_id),
+        "attention_mask": torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows]),
+    }
+    if not is_image.any():
+        return inputs
+    tower = config.vision_config
+    merge = tower.spatial_merge_size
+    grids = torch.tensor([[1, h * merge, w * merge] for row in images for h, w in row])
+    patch_width = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
+    pixels = draw((int(grids.prod(1).sum()), patch_width), generator).to(getattr(torch, subject.dtype))
+    return {**inputs, "pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": is_image.int()}

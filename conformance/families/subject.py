@@ -1,0 +1,48 @@
+"""All that decides a reference and its batches. Free of torch."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+# Config fields, with dots for nested ones, and their values as JSON.
+Fields = tuple[tuple[str, str], ...]
+
+
+def as_fields(values: dict[str, Any]) -> Fields:
+    return tuple((key, json.dumps(value)) for key, value in values.items())
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`about_sizes`: its outcome depends on the mesh's size, so the quick level runs it on every mesh."""
+
+    name: str
+    fields: Fields = ()
+    odd_lengths: bool = False
+    about_sizes: bool = False
+
+
+BASE = Variant("base", about_sizes=True)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    fields: Fields = ()
+    variants: tuple[Variant, ...] = (BASE,)
+    groups: tuple[str, ...] = ()
+    sees_images: bool = False
+    meshes: tuple[str, ...] = ("tp=2", "tp=4")
+    full_level_meshes: tuple[str, ...] = ("tp=3",)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`checkpoint`, a folder or hub id, stands in for the family's small config and drawn weights."""
+
+    family: Family
+    variant: Variant = BASE
+    overrides: Fields = ()
+    checkpoint: str | None = None
+    dtype: str = "float64"
+    seed: int = 0

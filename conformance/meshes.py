@@ -1,0 +1,65 @@
+"""A case's mesh: its axes, and the options that add no ranks."""
+
+import math
+from dataclasses import dataclass, field
+
+AXES = ("pp", "dp", "fsdp", "cp", "tp")
+OPTIONS = ("ep", "sp", "encoder_cp")
+MAX_WORLD_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Mesh:
+    axes: tuple[tuple[str, int], ...]
+    options: tuple[tuple[str, int], ...]
+    as_typed: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={int(size)}" for name, size in self.axes + self.options)
+
+    def size(self, *axes: str) -> int:
+        return math.prod(size for axis, size in self.axes if axis in axes)
+
+    @property
+    def world_size(self) -> int:
+        return self.size(*AXES)
+
+    @property
+    def data_shards(self) -> int:
+        """How many different sets of rows the ranks get."""
+        return self.size("dp", "fsdp")
+
+    def data_shard(self, rank: int) -> int:
+        return rank // self.size("cp", "tp") % self.data_shards
+
+
+def parse_mesh(text: str) -> Mesh:
+    sizes: dict[str, int] = {}
+    for entry in text.split(","):
+        name, _, size = (part.strip() for part in entry.partition("="))
+        if name not in AXES + OPTIONS:
+            raise ValueError(
+                f"{name!r} is not one of {', '.join(AXES + OPTIONS)}; write a mesh like tp=2,cp=2"
+            )
+        if name in sizes:
+            raise ValueError(f"{name} is named twice")
+        if name == "sp" and size not in ("0", "1"):
+            raise ValueError("sp is 0 or 1")
+        if not size.isdecimal() or (int(size) < 1 and name != "sp"):
+            raise ValueError(f"{name} needs a whole number above 0, as in {name}=2")
+        sizes[name] = int(size)
+    if list(sizes) == ["ep"]:
+        sizes["fsdp"] = sizes["ep"]
+    mesh = Mesh(
+        axes=tuple((axis, sizes[axis]) for axis in AXES if axis in sizes),
+        options=tuple((name, True if name == "sp" else sizes[name]) for name in OPTIONS if sizes.get(name)),
+        as_typed="".join(text.split()),
+    )
+    if not mesh.axes:
+        raise ValueError(f"it has none of the axes {', '.join(AXES)}")
+    if mesh.world_size > MAX_WORLD_SIZE:
+        raise ValueError(f"it needs {mesh.world_size} ranks, and the limit is {MAX_WORLD_SIZE}")
+    for name, axes in (("ep", ("fsdp", "cp", "tp")), ("encoder_cp", ("cp", "tp"))):
+        if mesh.size(*axes) % sizes.get(name, 1):
+            raise ValueError(f"{name}={sizes[name]} does not divide {' x '.join(axes)} = {mesh.size(*axes)}")
+    return mesh

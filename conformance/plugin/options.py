@@ -1,0 +1,87 @@
+"""The command-line options and their ini twins."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+
+@dataclass(frozen=True)
+class Option:
+    flag: str
+    ini: str
+    metavar: str
+    help: str
+    repeatable: bool = False
+
+    def values(self, config: pytest.Config) -> list[str]:
+        """From the command line, or else from the ini file."""
+        typed = config.getoption(self.flag) or config.getini(self.ini)
+        return [typed] if isinstance(typed, str) and typed else list(typed)
+
+    def value(self, config: pytest.Config) -> str | None:
+        return next(reversed(self.values(config)), None)
+
+    def names(self, config: pytest.Config) -> list[str]:
+        return [name.strip() for value in self.values(config) for name in value.split(",")]
+
+    def path(self, config: pytest.Config, text: str) -> Path:
+        """A path in an ini file starts at that file, wherever pytest was started."""
+        from_ini = config.inipath is not None and not config.getoption(self.flag)
+        start = config.inipath.parent if config.inipath and from_ini else config.invocation_params.dir
+        return (start / Path(text).expanduser()).resolve()
+
+    def error(self, value: str, problem: object) -> pytest.UsageError:
+        return pytest.UsageError(f"{self.flag} {value}: {problem}")
+
+
+FAMILY = Option("--hp-family", "hp_families", "NAME", "a family, a group such as qwen, or all", True)
+PORT = Option(
+    "--hp-port", "hp_ports", "SPEC", "hyper_parallel (default), package.module:name or file.py:name", True
+)
+MESH = Option("--hp-mesh", "hp_meshes", "MESH", "a mesh such as tp=2 (default: the family's own)", True)
+CHECK = Option("--hp-check", "hp_checks", "A,B", "only these checks (default: all that apply)", True)
+VARIANT = Option("--hp-variant", "hp_variants", "A,B", "only these variants", True)
+CONFIG = Option(
+    "--hp-config", "hp_config", "KEY=VALUE", "set a config field to a JSON value in every variant", True
+)
+MODEL = Option("--hp-model", "hp_model", "PATH_OR_ID", "a real checkpoint in place of the small configs")
+RECIPE = Option("--hp-recipe", "hp_recipe", "FILE", "a recipe for the hyper_parallel port")
+LEVEL = Option("--hp-level", "hp_level", "LEVEL", "quick (default), or full: every variant on every mesh")
+DTYPE = Option("--hp-dtype", "hp_dtype", "DTYPE", "float64 (default), float32 or bfloat16")
+SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and drawn examples (default: 0)")
+TIMEOUT = Option("--hp-timeout", "hp_timeout", "S", "the longest a rank may wait for another (default: 60)")
+SNAPSHOTS = Option("--hp-snapshots", "hp_snapshots", "DIR", "compare with the snapshots in this folder")
+REPORT = Option("--hp-report", "hp_report", "DIR", "write report.json into this folder")
+_OPTIONS = (
+    FAMILY,
+    PORT,
+    MESH,
+    CHECK,
+    VARIANT,
+    CONFIG,
+    MODEL,
+    RECIPE,
+    LEVEL,
+    DTYPE,
+    SEED,
+    TIMEOUT,
+    SNAPSHOTS,
+    REPORT,
+)
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("conformance", "parallel ports against their references")
+    for option in _OPTIONS:
+        described = f"{option.help}; repeatable" if option.repeatable else option.help
+        group.addoption(option.flag, action="append", metavar=option.metavar, help=described)
+        parser.addini(option.ini, option.help, type="linelist" if option.repeatable else "string")
+    group.addoption("--hp-strict", action="store_true", help="a refused case fails")
+    parser.addini("hp_strict", "a refused case fails", type="bool")
+    group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")
+
+
+def is_asked_for(config: pytest.Config) -> bool:
+    """The ini keys only give defaults: they must not turn a project's plain test run into ours."""
+    return any(config.getoption(flag) for flag in ["--hp-strict", *(option.flag for option in _OPTIONS)])

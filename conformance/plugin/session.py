@@ -1,0 +1,104 @@
+"""Collects the cases and runs each as a pytest test."""
+
+import sys
+import textwrap
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+from syrupy.assertion import SnapshotAssertion
+
+from conformance.cases import Case
+from conformance.families.catalogue import FAMILIES
+from conformance.findings import Finding, Outcome
+from conformance.plugin import options
+from conformance.plugin.judge_process import JudgeProcess
+from conformance.plugin.rerun import rerun_line
+from conformance.plugin.selection import select_cases
+from conformance.plugin.settings import Settings, read_settings
+from conformance.plugin.snapshots import compare_snapshot, snapshot_path
+from conformance.plugin.summary import RECORD, Summary
+from conformance.report.records import case_record
+
+RUNNER = "conformance-runner"
+_SUITE = Path(__file__).with_name("suite.py")
+_OUTCOME = pytest.StashKey[Outcome]()
+
+
+def start(config: pytest.Config) -> None:
+    settings = read_settings(config)
+    config.pluginmanager.register(CaseRunner(config, settings), RUNNER)
+    config.pluginmanager.register(Summary(config, settings), "conformance-summary")
+    # The project's own tests run too only where the command line names them.
+    named = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
+    already_there = any(Path(arg.partition("::")[0]).resolve() == _SUITE.resolve() for arg in named)
+    config.args = named if already_there else [*named, str(_SUITE)]
+
+
+class CaseRunner:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._cases = select_cases(settings)
+        modules = ["conformance.judge", *sorted({f"conformance.checks.{case.check}" for case in self._cases})]
+        known = [family.name for family in settings.families if family.name in FAMILIES]
+        self._judge = JudgeProcess(
+            modules + [f"transformers.models.{name}.modeling_{name}" for name in known]
+        )
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "hp_case" in metafunc.fixturenames:
+            metafunc.parametrize("hp_case", self._cases, ids=[case.id for case in self._cases])
+
+    def pytest_unconfigure(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._judge.close()
+
+    def run(self, case: Case, item: pytest.Item, snapshot: SnapshotAssertion) -> None:
+        outcome = item.stash[_OUTCOME] = self._settle(case, self._judge.judge(case), snapshot)
+        sys.stdout.write(outcome.output)
+        if outcome.finding:
+            details = f"{outcome.finding.message}\nrerun: {rerun_line(self._config, case)}"
+            pytest.fail(
+                f"FAILED {' / '.join(case.coordinates)}\n{textwrap.indent(details, '  ')}", pytrace=False
+            )
+        if outcome.status != "passed":
+            pytest.skip(f"{outcome.status}: {outcome.reason}")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, pytest.TestReport]:
+        """The record rides on the report, so that it crosses from an xdist worker."""
+        report = yield
+        case = getattr(getattr(item, "callspec", None), "params", {}).get("hp_case")
+        if case and (report.when == "call" or (report.when == "setup" and not report.passed)):
+            outcome = item.stash.get(_OUTCOME, None) or _outcome_from_elsewhere(report)
+            record = case_record(case, outcome, report.duration, rerun_line(self._config, case))
+            if report.skipped and hasattr(report, "wasxfail"):
+                record.update(status="xfailed", finding=None, reason=report.wasxfail)
+            setattr(report, RECORD, record)
+            if outcome.finding and (crash := getattr(report.longrepr, "reprcrash", None)):
+                crash.message = outcome.finding.message  # for the one-line summary
+        return report
+
+    def _settle(self, case: Case, outcome: Outcome, snapshot: SnapshotAssertion) -> Outcome:
+        """Only a case that passed live meets its snapshot, so --snapshot-update can't bless a wrong port."""
+        finding = None
+        if outcome.status == "refused" and self._settings.strict:
+            finding = Finding(
+                "structure", case.port.as_typed, (), f"refused under --hp-strict: {outcome.reason}"
+            )
+        elif outcome.status == "passed" and outcome.facts is not None and self._settings.snapshots:
+            path = snapshot_path(self._settings.snapshots, case, options.MODEL.value(self._config))
+            finding = compare_snapshot(snapshot, path, outcome.facts)
+        return replace(outcome, status="failed", finding=finding) if finding else outcome
+
+
+def _outcome_from_elsewhere(report: pytest.TestReport) -> Outcome:
+    """A fixture, a marker or another plugin ended the test before the judge had spoken."""
+    if report.failed:
+        return Outcome("failed", Finding("crash", "pytest", (), report.longreprtext))
+    return Outcome("skipped", reason=report.longreprtext)

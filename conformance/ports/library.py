@@ -1,0 +1,34 @@
+"""The default port: this distribution's library."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import hyper_parallel
+from conformance.ports.contract import Port
+
+
+class LibraryPort(Port):
+    """The checks hold it to the library's further promises too: its rules, its planner, its own decoding."""
+
+    def __init__(self, recipe: str | None = None) -> None:
+        self._recipe = recipe
+
+    def build(self, model: nn.Module, mesh: DeviceMesh, **options: Any) -> nn.Module:
+        return hyper_parallel.parallelize(model, mesh, self._recipe, **options)
+
+    def generate_with_own_loop(self, model: nn.Module, **arguments: Any) -> Any:
+        """`hyper_parallel.generate`, behind the arguments and the result of transformers' own."""
+        logits = []
+
+        def record(input_ids: Tensor, scores: Tensor) -> Tensor:
+            logits.append(scores.clone())
+            return scores
+
+        settings = {name: arguments.pop(name) for name in ("max_new_tokens", "eos_token_id", "pad_token_id")}
+        config = hyper_parallel.GenerationConfig(**settings, logits_processor=[record])
+        inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        sequences = hyper_parallel.generate(model, generation_config=config, **inputs)
+        return SimpleNamespace(sequences=sequences, logits=logits)

@@ -1,0 +1,43 @@
+"""From a port's spec to a `Port`. Runs on the ranks only, so that no port can touch the reference."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from conformance.cases import LIBRARY_PORT, PortSpec
+from conformance.findings import Failure, Refusal
+from conformance.importing import load_object
+from conformance.ports.contract import Port
+from conformance.ports.library import LibraryPort
+
+
+class _FunctionPort(Port):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        vars(self)["build"] = function
+
+
+@functools.cache
+def load_port(spec: PortSpec) -> Port:
+    if spec.target == LIBRARY_PORT:
+        return LibraryPort(spec.recipe)
+    found = load_object(spec.target)
+    if isinstance(found, type) and issubclass(found, Port):
+        return found()
+    if isinstance(found, Port):
+        return found
+    if callable(found):
+        return _FunctionPort(found)
+    raise Failure("crash", spec.as_typed, (), f"{spec.as_typed} is neither a function nor a conformance.Port")
+
+
+def call_build(port: Port, model: Any, mesh: Any, options: dict[str, int]) -> Any:
+    for name, value in options.items():
+        try:
+            inspect.signature(port.build).bind_partial(**{name: value})
+        except TypeError:
+            raise Refusal(f"the port takes no {name} argument") from None
+    try:
+        return port.build(model, mesh, **options)
+    except NotImplementedError as error:
+        raise Refusal(str(error) or "the port raised NotImplementedError") from None

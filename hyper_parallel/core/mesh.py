@@ -1,0 +1,55 @@
+"""Device meshes from a short text."""
+
+import math
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+AXES = ("pp", "dp", "fsdp", "cp", "tp")
+_OPTIONS = ("ep", "sp", "encoder_cp")
+
+
+def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
+    """A mesh over all ranks from a text such as "tp=2,cp=2", with its axes in the order of `AXES`.
+
+    Starts the default process group from torchrun's variables if there is none. The device is the
+    machine's accelerator, or the CPU when there is none or the group is gloo's.
+    """
+    sizes = _parse(spec)
+    world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
+    needed = math.prod(sizes.values())
+    if needed != world_size:
+        found = f"there are {world_size}" if world_size else "no process group is running"
+        raise ValueError(
+            f"spec={spec!r} needs {needed} ranks, but {found}; start with torchrun --nproc-per-node {needed}"
+        )
+    return init_device_mesh(device_type or _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def _parse(spec: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for entry in spec.split(","):
+        axis, _, size = (part.strip() for part in entry.partition("="))
+        if axis in _OPTIONS:
+            raise ValueError(f"spec={spec!r}: {axis} is no mesh axis; pass it to parallelize as a keyword")
+        if axis not in AXES or not size.isdecimal() or int(size) < 1:
+            raise ValueError(
+                f"spec={spec!r}: {entry!r} is not AXIS=SIZE with an axis of {AXES} and a size above 0"
+            )
+        if axis in sizes:
+            raise ValueError(f"spec={spec!r} names {axis} twice")
+        sizes[axis] = int(size)
+    return {axis: sizes[axis] for axis in AXES if axis in sizes}
+
+
+def _device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if (
+        accelerator is None
+        or accelerator.type == "mps"
+        or (dist.is_initialized() and dist.get_backend() == "gloo")
+    ):
+        return "cpu"
+    return accelerator.type

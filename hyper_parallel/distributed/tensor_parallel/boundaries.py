@@ -1,0 +1,97 @@
+"""Hooks at the edges of a split module: where whole activations become parts, and whole again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_parallel.core.collectives import fan_out, join_shards, sum_over_group
+
+
+@dataclass
+class EnterBlock:
+    """Every rank reads the block's whole inputs, for a part of the work."""
+
+    mesh: DeviceMesh
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self._before, with_kwargs=True)
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._shared(args), {name: self._shared(value) for name, value in kwargs.items()}
+
+    def _shared(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._shared, value))
+        return fan_out(value, self.mesh.get_group()) if isinstance(value, Tensor) else value
+
+
+@dataclass
+class SumRows:
+    """Ends a block: sums the ranks' products, then adds the bias, once."""
+
+    mesh: DeviceMesh
+    drop_input: bool = False
+    _bias: list[Tensor | None] = field(default_factory=list)
+
+    def attach(self, linear: nn.Module) -> None:
+        linear.register_forward_pre_hook(self._before)
+        linear.register_forward_hook(self._after, prepend=True)
+
+    def _before(self, linear: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
+        self._bias[:] = [linear.bias]
+        if linear.bias is not None:
+            vars(linear)["bias"] = None  # the local view, which ends with this call
+        return (args[0][..., :0],) if self.drop_input else args
+
+    def _after(self, linear: nn.Linear, args: Any, part: Tensor) -> Tensor:
+        total, bias = sum_over_group(part, self.mesh.get_group()), self._bias.pop()
+        return total if bias is None else total + bias.to(total.dtype)
+
+
+@dataclass
+class JoinVocabulary:
+    """Makes whole logits of the ranks' slices."""
+
+    mesh: DeviceMesh
+    sizes: list[int]
+
+    def attach(self, head: nn.Module) -> None:
+        head.register_forward_hook(self._after, prepend=True)
+
+    def _after(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        return join_shards(logits, -1, self.sizes, self.mesh.get_group())
+
+
+@dataclass
+class LookUpOwnRows:
+    """Each rank embeds the ids in its own rows and gives zeros for the others; the sum is the embedding."""
+
+    mesh: DeviceMesh
+    rows: range
+    _foreign: list[Tensor] = field(default_factory=list)
+
+    def attach(self, embedding: nn.Embedding) -> None:
+        padding = embedding.padding_idx
+        embedding.padding_idx = (
+            self.rows.index(padding) if padding is not None and padding in self.rows else None
+        )
+        embedding.register_forward_pre_hook(self._before)
+        embedding.register_forward_hook(self._after, prepend=True)
+
+    def _before(self, embedding: nn.Embedding, args: tuple[Tensor]) -> tuple[Tensor]:
+        (ids,) = args
+        # Such an id is in no rank's rows, and would silently embed as zeros.
+        if (unknown := (ids < 0) | (ids >= embedding.num_embeddings)).any():
+            first, size = ids[unknown][0].item(), embedding.num_embeddings
+            raise ValueError(f"input_ids holds {first}, outside the vocabulary of {size}")
+        if not self.rows:  # a row to look up, which keeps the empty shard in the graph
+            vars(embedding)["weight"] = embedding.weight.sum(0, keepdim=True)
+        foreign = (ids < self.rows.start) | (ids >= self.rows.stop)
+        self._foreign[:] = [foreign]
+        return ((ids - self.rows.start).masked_fill(foreign, 0),)
+
+    def _after(self, embedding: nn.Embedding, args: Any, vectors: Tensor) -> Tensor:
+        own = vectors.masked_fill(self._foreign.pop().unsqueeze(-1), 0)
+        return sum_over_group(own, self.mesh.get_group())

@@ -1,0 +1,7 @@
+version: 1
+encoder: hyper_parallel.models.qwen2_5_vl.adapter.ENCODER
+plan_overrides:
+  - {match: "*embed_tokens", when: tp, style: embedding}
+  - {match: "*layers.*.self_attn", when: tp, style: attention}
+  - {match: "*layers.*.mlp", when: tp, style: mlp}
+  - {match: lm_head, when: tp, style: head, optional: true}
