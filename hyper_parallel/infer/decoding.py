@@ -27,7 +27,7 @@ def generate(
     """Returns the left-padded prompts followed by their new tokens, with padding after a row's end.
 
     The model is a transformers decoder, plain or parallel; the ranks that share it pass the same arguments.
-    With no `generation_config` the model's own applies. `model_inputs`, such as `pixel_values`, go to the model.
+    With no `generation_config` the model's own applies. `model_inputs` (images, say) go to the model.
     """
     check_model(model)
     check_input_ids(model, input_ids)

@@ -1,5 +1,7 @@
 """Brings a step's logits together from the ranks that hold parts of them."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -51,7 +53,7 @@ def _is_alone(group: ProcessGroup) -> bool:
     return not dist.is_initialized() or dist.get_world_size(group) <= 1
 
 
-def _owners(given: object, rows: int, group_size: int) -> list[int]:
+def _owners(given: Any, rows: int, group_size: int) -> list[int]:
     owners = given.tolist() if isinstance(given, Tensor) else given
     by_row = list(owners) if isinstance(owners, list | tuple) else [owners] * rows
     if len(by_row) != rows or not all(type(owner) is int for owner in by_row):

@@ -18,9 +18,8 @@ def read_lfs_pointer(path: Path) -> dict[str, Any] | None:
     oid = re.search(r"^oid (sha256:([0-9a-f]+))\s*$", text, re.MULTILINE)
     size = re.search(r"^size ([0-9]+)\s*$", text, re.MULTILINE)
     if not oid or not size:
-        raise ValueError(
-            f"{path} is a broken Git-LFS pointer: it has no line {'size <bytes>' if oid else 'oid sha256:<hex>'!r}"
-        )
+        missing = "size <bytes>" if oid else "oid sha256:<hex>"
+        raise ValueError(f"{path} is a broken Git-LFS pointer: it has no line {missing!r}")
     digest, payload_size = oid[2], int(size[1])
     # Where `git lfs fetch` leaves a payload that is not checked out yet.
     payload = path.parent / ".git/lfs/objects" / digest[:2] / digest[2:4] / digest
