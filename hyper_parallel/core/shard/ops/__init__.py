@@ -1,0 +1,1 @@
+"""Layout rules, one file for each kind of op."""

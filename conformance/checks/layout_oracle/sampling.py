@@ -1,0 +1,99 @@
+"""From an op's signature to examples: every layout of a fixed call, and Hypothesis's draws."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from conformance.checks.layout_oracle.examples import Example, Operand, Place, Places
+from conformance.checks.layout_oracle.signatures import Call, Signature, Slot
+
+_REDUCTIONS = ("sum", "avg", "max", "min")
+
+
+def tabled_examples(op: str, call: Call, world_size: int) -> list[Example]:
+    """The call in every layout of a one-axis mesh."""
+    choices = itertools.product(*(_places_for(slot, _REDUCTIONS) for slot in call.slots))
+    return [_example(op, call, (world_size,), [choice]) for choice in choices]
+
+
+def explore(
+    op: str, signature: Signature, world_size: int, seed: int, visit: Callable[[Example], None]
+) -> None:
+    """Visits the same examples for the same seed. If `visit` raises, its last call is on the smallest one."""
+
+    @hypothesis.seed(f"{op} {seed}")
+    @hypothesis.settings(
+        max_examples=signature.draws,
+        database=None,
+        deadline=None,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(_examples(op, signature.calls, world_size, seed))
+    def run(example: Example) -> None:
+        visit(example)
+
+    run()
+
+
+@contextlib.contextmanager
+def scratch_storage() -> Iterator[None]:
+    """Even with no database, Hypothesis writes caches to the working directory."""
+    with tempfile.TemporaryDirectory(prefix="hp-hypothesis-") as folder:
+        set_hypothesis_home_dir(folder)
+        try:
+            yield
+        finally:
+            set_hypothesis_home_dir(None)
+
+
+@st.composite
+def _examples(
+    draw: st.DrawFn, op: str, calls: st.SearchStrategy[Call], world_size: int, seed: int
+) -> Example:
+    grids = [(rows, world_size // rows) for rows in range(1, world_size + 1) if world_size % rows == 0]
+    # Those with two real axes are the hardest, so they come twice.
+    mesh = draw(st.sampled_from([(world_size,), *grids, *grids[1:-1]]))
+    call = draw(calls)
+    # DTensor allows a tensor one kind of pending reduction.
+    reduction = draw(st.sampled_from(_REDUCTIONS))
+    choices = [draw(st.sampled_from(call.sound_choices())) for _ in mesh]
+    # Layouts drawn freely are nearly all refused. The faults lie next to the sound ones.
+    for _ in range(draw(st.sampled_from([0, 0, 1, 2]))):
+        axis, number = draw(st.integers(0, len(mesh) - 1)), draw(st.integers(0, len(call.slots) - 1))
+        has_sum = any(choice[number] == "sum" for choice in choices)
+        place = draw(st.sampled_from(_places_for(call.slots[number], ["sum" if has_sum else reduction])))
+        choices[axis] = (*choices[axis][:number], place, *choices[axis][number + 1 :])
+    with_gradients = draw(st.sampled_from([True, True, True, False]))
+    return _example(op, call, mesh, choices, with_gradients, seed % 2**32)
+
+
+def _places_for(slot: Slot, reductions: Sequence[str]) -> list[Place]:
+    # The mean of integers is none.
+    pending = [name for name in reductions if slot.values != "index" or name != "avg"]
+    return [None, *range(len(slot.shape)), *pending]
+
+
+def _example(
+    op: str,
+    call: Call,
+    mesh: tuple[int, ...],
+    choices: Sequence[Places],
+    with_gradients: bool = True,
+    seed: int = 0,
+) -> Example:
+    """`choices`: for each mesh axis, the place of every tensor."""
+    places = zip(*choices, strict=True)
+    args = tuple(
+        Operand(arg.shape, next(places), arg.values, arg.limit) if isinstance(arg, Slot) else arg
+        for arg in call.args
+    )
+    sound = call.sound_choices()
+    return Example(op, mesh, args, call.kwargs, all(each in sound for each in choices), with_gradients, seed)

@@ -1,0 +1,185 @@
+import functools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.functional import linear, relu, silu
+
+from hyper_parallel.core.shard import DistributedOp, dispatch, register_rule
+
+scatter_ = torch.Tensor.scatter_
+REPLICATED, ROWS, COLUMNS = Replicate(), Shard(0), Shard(1)
+
+
+@functools.cache
+def mesh():
+    return init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+
+
+def spread(whole, placement):
+    tensor = distribute_tensor(whole.detach().clone(), mesh(), [placement], src_data_rank=None)
+    return tensor.requires_grad_(whole.requires_grad)
+
+
+def random(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def first_column(rows):
+    return torch.zeros(rows, 1, dtype=torch.long)
+
+
+def an_mlp_needs_no_collective_and_its_input_gradient_stays_pending():
+    def mlp(call, x, up, down, bias):
+        return call(torch.sum, call(linear, call(silu, call(linear, x, up)), down, bias=bias))
+
+    wholes = random((3, 4), (5, 4), (4, 5), (4,))
+    leaves = list(map(spread, wholes, [REPLICATED, ROWS, COLUMNS, REPLICATED]))
+    with CommDebugMode() as communication:
+        loss = mlp(dispatch, *leaves)
+        loss.backward()
+    assert communication.get_total_counts() == 0
+    assert [leaf.grad.placements for leaf in leaves] == [(Partial(),), (ROWS,), (COLUMNS,), (Partial(),)]
+    expected = mlp(lambda func, *args, **kwargs: func(*args, **kwargs), *wholes)
+    expected.backward()
+    torch.testing.assert_close(loss.full_tensor(), expected)
+    torch.testing.assert_close([leaf.grad.full_tensor() for leaf in leaves], [each.grad for each in wholes])
+
+
+def a_pending_gradient_is_reduced_where_it_meets_a_replicated_result():
+    x, weight = random((3, 4), (5, 4))
+    leaf = spread(x, REPLICATED)
+    hidden = dispatch(torch.tanh, leaf)
+    dispatch(linear, hidden, spread(weight, ROWS)).full_tensor().square().sum().backward()
+    linear(x.tanh(), weight).square().sum().backward()
+    torch.testing.assert_close(leaf.grad.full_tensor(), x.grad)
+
+
+def a_tensor_used_twice_gets_both_gradients():
+    (x,) = random((3, 2))
+    leaf = spread(x, ROWS)
+    dispatch(torch.sum, dispatch(torch.mul, leaf, other=leaf)).backward()
+    torch.testing.assert_close(leaf.grad.full_tensor(), 2 * x.detach())
+
+
+def scatter_changes_its_target_and_takes_a_shorter_index_that_lines_up():
+    target = spread(torch.zeros(4, 2), ROWS)
+    assert dispatch(scatter_, target, dim=1, index=spread(first_column(3), ROWS), value=5) is target
+    assert target.full_tensor().tolist() == [[5, 0], [5, 0], [5, 0], [0, 0]]
+    with pytest.raises(ValueError, match="scatter_: the shards of index don't line up"):
+        dispatch(scatter_, target, 1, spread(first_column(2), ROWS), 5)
+
+
+def scatter_keeps_autograd_s_guards():
+    leaf, index = spread(*random((4, 2)), ROWS), spread(first_column(4), ROWS)
+    with pytest.raises(RuntimeError, match="leaf"):
+        dispatch(scatter_, leaf, 1, index, 5)
+    for exp in (torch.exp, functools.partial(dispatch, torch.exp)):
+        for tracked in (True, False):
+            saved = exp(leaf)
+            loss = dispatch(torch.sum, saved)
+            with torch.set_grad_enabled(tracked):
+                dispatch(scatter_, saved, 1, index, 5)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+
+def a_cached_verdict_for_1_does_not_serve_true():
+    target, index = spread(torch.zeros(4, 2), ROWS), spread(first_column(4), ROWS)
+    dispatch(scatter_, target, 1, index, 5)
+    with pytest.raises(ValueError, match="dim=True"):
+        dispatch(scatter_, target, True, index, 5)
+
+
+def a_user_s_rule_is_asked_once_and_never_sees_a_pending_sum():
+    calls = []
+
+    def double(tensor):
+        return 2 * tensor
+
+    class Rule(DistributedOp):
+        def preprocess(self, args, kwargs):
+            calls.append("preprocess")
+            return super().preprocess(args, kwargs)
+
+        def infer_layout(self, cache_values):
+            calls.append("infer_layout")
+            return (cache_values[0],), None
+
+        def get_expand_impl(self, func, infer_result, cache_values):
+            calls.append("get_expand_impl")
+
+    # Under a ruled op's name, so that these shared ranks list no further op.
+    register_rule(Rule("mul"), double)
+    for size in (3, 5):
+        assert dispatch(double, spread(torch.ones(size), ROWS)).full_tensor().tolist() == [2] * size
+    assert calls == ["preprocess", "infer_layout", "get_expand_impl", "preprocess"]
+    with pytest.raises(ValueError, match="pending sum on 'tp'"):
+        dispatch(double, DTensor.from_local(torch.ones(3), mesh(), [Partial()]))
+
+
+def calls_that_a_rule_would_misread_are_refused():
+    x = spread(torch.ones(4, 2), ROWS)
+    other_ranks = DeviceMesh("cpu", [1, 0], mesh_dim_names=("tp",))
+    elsewhere = DTensor.from_local(torch.ones(2, 2), other_ranks, [ROWS])
+    for call, message in [
+        (lambda: dispatch(torch.add, x, elsewhere), "add: .*different meshes"),
+        (lambda: dispatch(torch.add, x, torch.ones(2, 2)), "add: other is a plain tensor"),
+        (lambda: dispatch(torch.sum, x, axis=0), "sum: .*axis"),
+        (lambda: dispatch(torch.neg, x, out=x), "neg: out="),
+        (lambda: dispatch(relu, x, inplace=True), "relu: .*inplace"),
+        (lambda: dispatch(scatter_, x, 1, spread(first_column(4), ROWS), x), "scatter_: value is a tensor"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def whole_shapes_must_fit_even_where_the_shards_do():
+    with pytest.raises(RuntimeError, match=r"broadcast|must match"):
+        dispatch(torch.add, spread(torch.ones(4), ROWS), spread(torch.ones(3), ROWS))
+
+
+def a_second_derivative_is_refused():
+    leaf = spread(*random((3,)), ROWS)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.autograd.grad(dispatch(torch.sum, leaf), leaf, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        an_mlp_needs_no_collective_and_its_input_gradient_stays_pending,
+        a_pending_gradient_is_reduced_where_it_meets_a_replicated_result,
+        a_tensor_used_twice_gets_both_gradients,
+        scatter_changes_its_target_and_takes_a_shorter_index_that_lines_up,
+        scatter_keeps_autograd_s_guards,
+        a_cached_verdict_for_1_does_not_serve_true,
+        a_user_s_rule_is_asked_once_and_never_sees_a_pending_sum,
+        calls_that_a_rule_would_misread_are_refused,
+        whole_shapes_must_fit_even_where_the_shards_do,
+        a_second_derivative_is_refused,
+    ],
+)
+def test_on_two_ranks(ranks, scenario):
+    ranks(2).run(scenario)
+
+
+def test_an_op_with_no_rule_names_itself():
+    with pytest.raises(NotImplementedError, match="trace has no layout rule"):
+        dispatch(torch.trace, torch.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (DistributedOp("sum"), "op_name='sum' already has a rule"),
+        (DistributedOp("unheard_of"), "no function for op_name='unheard_of'"),
+        (DistributedOp, "no instance"),
+    ],
+)
+def test_a_bad_registration_is_refused(rule, message):
+    with pytest.raises(ValueError, match=message):
+        register_rule(rule)
