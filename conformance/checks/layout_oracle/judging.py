@@ -7,7 +7,12 @@ from hypothesis.errors import Flaky
 
 from conformance.checks.layout_oracle import on_rank, reference
 from conformance.checks.layout_oracle.examples import OUTPUT, Example, Observation, name_places
-from conformance.checks.layout_oracle.sampling import explore, scratch_storage, tabled_examples
+from conformance.checks.layout_oracle.sampling import (
+    crossed_examples,
+    explore,
+    scratch_storage,
+    tabled_examples,
+)
 from conformance.checks.layout_oracle.signatures import Signature, signatures
 from conformance.findings import Failure
 from conformance.ranks.pool import RankPool
@@ -29,6 +34,8 @@ def judge_rules(pool: RankPool, seed: int) -> dict[str, Any]:
     with scratch_storage():
         for op, signature in known.items():
             _judge_drawn(pool, op, signature, seed)
+            if crossed := crossed_examples(op, next(iter(signature.tabled.values())), pool.world_size):
+                _judge(pool, crossed)
             for caption, call in signature.tabled.items():
                 table = _judge_tabled(pool, tabled_examples(op, call, pool.world_size))
                 calls_by_table.setdefault(tuple(table.items()), []).append(op + caption)

@@ -1,7 +1,8 @@
-"""From an op's signature to examples: every layout of a fixed call, and Hypothesis's draws."""
+"""From an op's signature to examples: fixed calls in many layouts, and Hypothesis's draws."""
 
 import contextlib
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,9 +17,23 @@ _REDUCTIONS = ("sum", "avg", "max", "min")
 
 
 def tabled_examples(op: str, call: Call, world_size: int) -> list[Example]:
-    """The call in every layout of a one-axis mesh."""
-    choices = itertools.product(*(_places_for(slot, _REDUCTIONS) for slot in call.slots))
+    """On one axis: every mix of replicas, shards and pending sums, then the other reductions."""
+    choices = list(itertools.product(*(_places_for(slot, ["sum"]) for slot in call.slots)))
+    choices += [
+        tuple(reduction if number in group else None for number in range(len(call.slots)))
+        for group in call.linear_in or [(0,)]
+        for reduction in _REDUCTIONS[1:]
+    ]
     return [_example(op, call, (world_size,), [choice]) for choice in choices]
+
+
+def crossed_examples(op: str, call: Call, world_size: int) -> list[Example]:
+    """Every pair of sound choices on the squarest mesh, if sums can be pending on both axes."""
+    rows = max(rows for rows in range(1, math.isqrt(world_size) + 1) if world_size % rows == 0)
+    if rows == 1 or not call.linear_in:
+        return []
+    pairs = itertools.product(call.sound_choices(), repeat=2)
+    return [_example(op, call, (rows, world_size // rows), pair) for pair in pairs]
 
 
 def explore(

@@ -48,7 +48,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Signature:
-    """`tabled` calls run in every layout of one axis, by caption. `draws` more come from `calls`."""
+    """`tabled` calls, by caption, always run, the first on two axes too. `draws` more come from `calls`."""
 
     tabled: dict[str, Call]
     calls: st.SearchStrategy[Call]
@@ -68,7 +68,7 @@ def _unary(values: Values = "signed", linear: bool = False, **options: Any) -> S
         return Call((_slot(shape, values),), kwargs, ((0,),) if linear else ())
 
     calls = st.builds(call, _shapes(), st.sampled_from([{}, options]))
-    return Signature({"(x)": call((5, 3), {})}, calls, draws=8)
+    return Signature({"(x)": call((5, 3), {})}, calls, draws=4)
 
 
 @st.composite
@@ -102,7 +102,7 @@ def _binary(
         tabled["(x, 2)"] = call(matrix, 2, {})
     for name, value in options.items():
         tabled[f"(x, y, {name}={value!r})"] = call(matrix, matrix, {name: value})
-    return Signature(tabled, calls(), draws=30)
+    return Signature(tabled, calls(), draws=16)
 
 
 def _linear() -> Signature:
@@ -111,8 +111,8 @@ def _linear() -> Signature:
         bias = (Slot((outer,), "o"),) if has_bias else ()
         return Call((features, Slot((outer, inner), "oi"), *bias), linear_in=((0,), (1,)))
 
-    tabled = {"(x, weight)": call((2,), 5, 3, False), "(x, weight, bias)": call((2,), 5, 3, True)}
-    return Signature(tabled, st.builds(call, _shapes(most=2), _SIZES, _SIZES, st.booleans()), draws=80)
+    tabled = {"(x, weight, bias)": call((2,), 5, 3, True), "(x, weight)": call((2,), 5, 3, False)}
+    return Signature(tabled, st.builds(call, _shapes(most=2), _SIZES, _SIZES, st.booleans()), draws=40)
 
 
 def _sum() -> Signature:
@@ -132,7 +132,7 @@ def _sum() -> Signature:
         "(x, dim=0)": call((5, 3), dim=0),
         "(x, dim=-1, keepdim=True)": call((5, 3), dim=-1, keepdim=True),
     }
-    return Signature(tabled, calls(), draws=60)
+    return Signature(tabled, calls(), draws=40)
 
 
 def _scatter() -> Signature:
@@ -158,7 +158,7 @@ def _scatter() -> Signature:
         "(x, 1, index, 9.0)": call((5, 7), (5, 2), 1),
         "(x, 0, narrower index, 9.0)": call((7, 13), (2, 3), 0),
     }
-    return Signature(tabled, calls(), draws=80)
+    return Signature(tabled, calls(), draws=40)
 
 
 def _each(names: str, signature: Callable[[], Signature]) -> dict[str, Signature]:

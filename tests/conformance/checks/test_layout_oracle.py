@@ -1,6 +1,7 @@
 import json
 import re
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ FAULTS = {
     "ScatterTakesSplitIndex": ("scatter_", "the output"),
     "ScatterIgnoresShapes": ("scatter_", "the output|the rule accepts"),
     "BiasOnEveryRank": ("linear", r"the output, as .*P\(sum\)"),
+    "BiasOnceForEachAxis": ("linear", r"the output, as P\(sum\).P\(sum\)"),
     "SumForgetsPending": ("sum", "the output"),
     "TanhTakesPendingSum": ("tanh", r"the output, as .*P\(sum\)"),
     "AddsToEverySummand": ("add", r"the output, as .*P\(sum\)"),
@@ -31,7 +33,8 @@ def install(name):
 
 
 def failure_of(launcher, name):
-    with closing(RankPool(launcher, 2, timeout=60)) as pool:
+    world_size = 4 if name == "BiasOnceForEachAxis" else 2
+    with closing(RankPool(launcher, world_size, timeout=60)) as pool:
         pool.run(install, name)
         with pytest.raises(Failure) as caught:
             judge_rules(pool, seed=0)
@@ -39,8 +42,7 @@ def failure_of(launcher, name):
 
 
 def judge_only(monkeypatch, op, **changes):
-    signature = signatures()[op]
-    vars(signature).update(changes)
+    signature = replace(signatures()[op], **changes)
     monkeypatch.setattr(judging, "signatures", lambda: {op: signature})
 
 
@@ -92,7 +94,8 @@ def test_a_planted_fault_fails_whatever_is_drawn(launcher, monkeypatch, name):
     assert re.search(problem, finding.message), finding.message
 
 
-def test_a_failure_comes_with_a_shrunk_example(launcher):
+def test_a_failure_comes_with_a_shrunk_example(launcher, monkeypatch):
+    judge_only(monkeypatch, "linear", draws=200)
     finding = failure_of(launcher, "BiasOnEveryRank")
     assert (finding.kind, finding.where, finding.ranks) == ("value", "linear", (0, 1))
     assert re.search(r"linear\(<1 as \S+>, <1x1 as \S+>, <1 as \S+>\)", finding.message), finding.message
