@@ -1,6 +1,8 @@
 """Runs unmodified Hugging Face models in parallel."""
 
 from hyper_parallel.api import from_pretrained, parallelize
+from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
+from hyper_parallel.infer import GenerationConfig, generate
 
-__all__ = ["build_mesh", "from_pretrained", "parallelize"]
+__all__ = ["GenerationConfig", "Layout", "build_mesh", "from_pretrained", "generate", "parallelize"]

@@ -4,9 +4,9 @@ from collections import defaultdict
 from itertools import accumulate, product
 
 import torch.distributed as dist
-from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from conformance.checks.drawing import visit_draws
 from conformance.driving.trial import Trial
 from conformance.findings import Failure
 from hyper_parallel.distributed.encoder_parallel import planner
@@ -14,6 +14,10 @@ from hyper_parallel.distributed.encoder_parallel.contracts import EncoderSegment
 
 _WHERE = "plan_segments"
 _EXAMPLES = 60
+# Each image's blocks of patches, the buckets, the ranks in a bucket, and the patches in a block.
+_SETUPS = st.tuples(
+    st.lists(st.integers(1, 30), max_size=9), st.integers(1, 4), st.integers(1, 4), st.sampled_from([1, 4])
+)
 _SOLVABLE_DEALS = 5000
 # The guarantee of dealing the largest first.
 _WORST_RATIO = 4 / 3
@@ -25,30 +29,16 @@ def judge_planner(trial: Trial) -> None:
 
 def _search_for_a_bad_plan(run_seed: int) -> None:
     """On a rank, where the port's copy of the library is."""
-    if dist.get_rank() != 0:
-        return
+    if dist.get_rank() == 0:
+        visit_draws(_SETUPS, _EXAMPLES, str(run_seed), _require_a_sound_plan)
 
-    @seed(run_seed)
-    @settings(
-        max_examples=_EXAMPLES,
-        database=None,
-        deadline=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(
-        st.lists(st.integers(1, 30), max_size=9),
-        st.integers(1, 4),
-        st.integers(1, 4),
-        st.sampled_from([1, 4]),
-    )
-    def plan_is_sound(blocks: list[int], buckets: int, seats: int, alignment: int) -> None:
-        lengths = [count * alignment for count in blocks]
-        if problem := _problem(lengths, buckets, seats, alignment):
-            setup = f"images of {lengths} patches, {buckets * seats} ranks, encoder_cp={seats}"
-            raise Failure("structure", _WHERE, [0], f"{problem}\nfor {setup}, alignment={alignment}")
 
-    plan_is_sound()
+def _require_a_sound_plan(drawn: tuple[list[int], int, int, int]) -> None:
+    blocks, buckets, seats, alignment = drawn
+    lengths = [count * alignment for count in blocks]
+    if problem := _problem(lengths, buckets, seats, alignment):
+        setup = f"images of {lengths} patches, {buckets * seats} ranks, encoder_cp={seats}"
+        raise Failure("structure", _WHERE, [0], f"{problem}\nfor {setup}, alignment={alignment}")
 
 
 def _cost(item: EncoderWorkItem) -> int:
@@ -97,7 +87,7 @@ def _packing_problem(by_bucket: list[list[list[EncoderSegment]]], alignment: int
 
 
 def _coverage_problem(plan: list[list[EncoderSegment]], items: list[EncoderWorkItem]) -> str | None:
-    covered = defaultdict(list)
+    covered: dict[EncoderWorkItem | None, list[int]] = defaultdict(list)
     for segment in (segment for packed in plan for segment in packed):
         covered[segment.item] += range(segment.local_start, segment.local_start + segment.local_valid_length)
     for item in items:

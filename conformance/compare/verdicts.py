@@ -38,9 +38,10 @@ def compare_gradients(
     during: str,
 ) -> None:
     """Every copy of every element must have the reference's gradient. `gradients` runs from the loss down."""
-    failures = []
+    failures: list[tuple[str, set[int], list[str]]] = []
     for name, expected in gradients.items():
-        parts, errors, absent = [], {}, set()
+        parts, absent = [], set()
+        errors: dict[int, float] = {}
         for piece in pieces[name]:
             wanted = piece.of_reference(expected.value)
             local = by_rank[piece.rank].get(piece.local_name)

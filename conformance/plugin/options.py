@@ -76,7 +76,10 @@ def add_options(parser: pytest.Parser) -> None:
     for option in _OPTIONS:
         described = f"{option.help}; repeatable" if option.repeatable else option.help
         group.addoption(option.flag, action="append", metavar=option.metavar, help=described)
-        parser.addini(option.ini, option.help, type="linelist" if option.repeatable else "string")
+        if option.repeatable:
+            parser.addini(option.ini, option.help, type="linelist")
+        else:
+            parser.addini(option.ini, option.help)
     group.addoption("--hp-strict", action="store_true", help="a refused case fails")
     parser.addini("hp_strict", "a refused case fails", type="bool")
     group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")

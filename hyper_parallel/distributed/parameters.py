@@ -79,7 +79,8 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh, uses: Uses, *, from_fir
             parameter = nn.Parameter(shards)
             if use.partial_gradient:
                 parameter.register_hook(_sum_if_partial)
-            distributed[original] = parameter.requires_grad_(whole.requires_grad)
+            parameter.requires_grad = whole.requires_grad
+            distributed[original] = parameter
         setattr(module, name, distributed[original])
     for module in model.modules():
         if own := {

@@ -10,7 +10,6 @@ from conformance.checks.layout_oracle.examples import OUTPUT, Example, Observati
 from conformance.checks.layout_oracle.sampling import (
     crossed_examples,
     explore,
-    scratch_storage,
     tabled_examples,
 )
 from conformance.checks.layout_oracle.signatures import Signature, signatures
@@ -31,14 +30,13 @@ def judge_rules(pool: RankPool, seed: int) -> dict[str, Any]:
     known = signatures()
     ruled = pool.run(on_rank.ruled_ops, timeout=max(pool.timeout, _IMPORT_SECONDS))[0]
     calls_by_table: dict[tuple[tuple[str, str], ...], list[str]] = {}
-    with scratch_storage():
-        for op, signature in known.items():
-            _judge_drawn(pool, op, signature, seed)
-            if crossed := crossed_examples(op, next(iter(signature.tabled.values())), pool.world_size):
-                _judge(pool, crossed)
-            for caption, call in signature.tabled.items():
-                table = _judge_tabled(pool, tabled_examples(op, call, pool.world_size))
-                calls_by_table.setdefault(tuple(table.items()), []).append(op + caption)
+    for op, signature in known.items():
+        _judge_drawn(pool, op, signature, seed)
+        if crossed := crossed_examples(op, next(iter(signature.tabled.values())), pool.world_size):
+            _judge(pool, crossed)
+        for caption, call in signature.tabled.items():
+            table = _judge_tabled(pool, tabled_examples(op, call, pool.world_size))
+            calls_by_table.setdefault(tuple(table.items()), []).append(op + caption)
     verdicts = {" ".join(calls): dict(table) for table, calls in calls_by_table.items()}
     return {"verdicts": verdicts, "unjudged": [op for op in ruled if op not in known]}
 

@@ -1,15 +1,12 @@
 """From an op's signature to examples: fixed calls in many layouts, and Hypothesis's draws."""
 
-import contextlib
 import itertools
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-import hypothesis
 from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 
+from conformance.checks.drawing import visit_draws
 from conformance.checks.layout_oracle.examples import Example, Operand, Place, Places
 from conformance.checks.layout_oracle.signatures import Call, Signature, Slot
 
@@ -39,34 +36,7 @@ def crossed_examples(op: str, call: Call, world_size: int) -> list[Example]:
 def explore(
     op: str, signature: Signature, world_size: int, seed: int, visit: Callable[[Example], None]
 ) -> None:
-    """Visits the same examples for the same seed. If `visit` raises, its last call is on the smallest one."""
-
-    @hypothesis.seed(f"{op} {seed}")
-    @hypothesis.settings(
-        max_examples=signature.draws,
-        database=None,
-        deadline=None,
-        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-        suppress_health_check=list(hypothesis.HealthCheck),
-        report_multiple_bugs=False,
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    @hypothesis.given(_examples(op, signature.calls, world_size, seed))
-    def run(example: Example) -> None:
-        visit(example)
-
-    run()
-
-
-@contextlib.contextmanager
-def scratch_storage() -> Iterator[None]:
-    """Even with no database, Hypothesis writes caches to the working directory."""
-    with tempfile.TemporaryDirectory(prefix="hp-hypothesis-") as folder:
-        set_hypothesis_home_dir(folder)
-        try:
-            yield
-        finally:
-            set_hypothesis_home_dir(None)
+    visit_draws(_examples(op, signature.calls, world_size, seed), signature.draws, f"{op} {seed}", visit)
 
 
 @st.composite

@@ -25,12 +25,12 @@ def parse_images(batch: Mapping[str, Any], merge_size: int, image_token_id: int)
         rows, stop = patches // merge_size**2, patches_before + patches
         if stop > len(pixels):
             raise ValueError(f"{image} ends at patch {stop}, but pixel_values has {len(pixels)} rows")
-        span = (
+        row, start, length = (
             (0, rows_before, rows) if placeholders is None else _span(placeholders[rows_before:], rows, image)
         )
         geometry = {"grid_thw": (frames, height, width)}
         items.append(
-            EncoderWorkItem(index, span[0], patches, rows, *span[1:], patches_before, stop, geometry)
+            EncoderWorkItem(index, row, patches, rows, start, length, patches_before, stop, geometry)
         )
         patches_before, rows_before = stop, rows_before + rows
     if patches_before != len(pixels):

@@ -1,0 +1,60 @@
+import shutil
+import subprocess
+import sys
+
+from tests.running import ROOT, run_pytest
+
+CHECKS = {"inventory", "forward", "backward", "generation", "layout", "encoder"}
+
+
+def assert_all_passed(run):
+    assert run.code == 0, run.output
+    assert {case["status"] for case in run.cases} == {"passed"}
+
+
+def test_every_family_passes_and_matches_its_snapshots():
+    run = run_pytest("--hp-family qwen,llama --hp-snapshots fixtures/snapshots")
+    assert_all_passed(run)
+    for mesh in ("tp=2", "tp=4"):
+        assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
+
+
+def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
+    source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
+    for package in ("hyper_parallel", "conformance"):
+        shutil.copytree(ROOT / package, source / package)
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        site,
+        source,
+    ]
+    subprocess.run(install, check=True)
+    empty.mkdir()
+    installed = set(site.rglob("*"))
+
+    arguments = "--hp-family qwen --hp-variant base --hp-mesh tp=2 -n 2 -v -p no:cacheprovider"
+    run = run_pytest(arguments, cwd=empty, PYTHONPATH=str(site), PYTHONDONTWRITEBYTECODE="1")
+
+    assert_all_passed(run)
+    assert {case["check"] for case in run.cases} >= CHECKS
+    assert len(list(site.glob("hyper_parallel/models/*/recipe.yaml"))) == len(
+        list(ROOT.glob("hyper_parallel/models/*/recipe.yaml"))
+    )
+    assert set(site.rglob("*")) == installed
+    assert not list(empty.iterdir())
+
+
+def test_real_weights_pass():
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    run = run_pytest(f"--hp-model {model} --hp-mesh tp=2 --hp-check inventory,forward,generation")
+    assert_all_passed(run)
+    assert [case["family"] for case in run.cases] == ["llama"] * 3

@@ -1,0 +1,100 @@
+import re
+
+import pytest
+
+from tests.running import run_pytest
+
+NO_HEAVY_IMPORT = """
+import sys
+
+def pytest_unconfigure():
+    print("HEAVY:", sorted({"torch", "transformers", "hyper_parallel"} & set(sys.modules)))
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "conftest.py").write_text(NO_HEAVY_IMPORT)
+    (tmp_path / "test_own.py").write_text("def test_own():\n    assert 1 + 1 == 2\n")
+    return tmp_path
+
+
+def collected(run):
+    return re.findall(r"::test_case\[(.+)\]", run.output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--hp-family qwne3", "did you mean qwen3?"),
+        ("--hp-family qwen --hp-mesh tp2", "write a mesh like"),
+        ("--hp-family qwen --hp-mesh tp=0", "whole number above 0"),
+        ("--hp-family qwen --hp-mesh tp=2,tp=2", "named twice"),
+        ("--hp-family qwen --hp-mesh tp=64,dp=64", "4096 ranks, and the limit is 16"),
+        ("--hp-family qwen --hp-mesh tp=2,ep=3", "ep=3 does not divide"),
+        ("--hp-family qwen --hp-check foward", "did you mean forward?"),
+        ("--hp-family qwen --hp-timeout nan", "seconds above 0"),
+        ("--hp-family qwen --hp-config hidden_act=silu", "a JSON value"),
+        ("--hp-family qwen --hp-port absent.py:port", "there is no file"),
+        ("--hp-family qwen --hp-port absent.module:port", "there is no module"),
+        ("--hp-family llama --hp-check encoder", "no case is left"),
+        ("--hp-model ./absent", "there is no folder"),
+        ("--hp-model .", "no config.json"),
+        ("--hp-mesh tp=2", "say what to judge"),
+    ],
+)
+def test_bad_input_is_a_short_usage_error(project, arguments, message):
+    run = run_pytest(arguments, cwd=project)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert message in run.output
+    assert len(run.output.strip().splitlines()) <= 3
+
+
+def test_an_unrelated_run_imports_no_torch(project):
+    (project / "pytest.ini").write_text("[pytest]\nhp_families = qwen\n")
+    run = run_pytest("-q", cwd=project, report=False)
+    assert "1 passed" in run.output
+    assert "HEAVY: []" in run.output
+    assert "conformance" not in run.output
+
+
+def test_the_projects_own_tests_run_only_when_named(project):
+    arguments = "--hp-family qwen3 --hp-check forward --collect-only -q"
+    assert "test_own" not in run_pytest(arguments, cwd=project).output
+    both = run_pytest(arguments, "test_own.py", cwd=project)
+    assert "test_own" in both.output
+    assert collected(both)
+
+
+def test_names_ignore_case_and_punctuation(project):
+    run = run_pytest("--hp-family Qwen2.5-VL,LLAMA --hp-variant base --hp-check forward --co -q", cwd=project)
+    assert {case.partition("-")[0] for case in collected(run)} == {"qwen2_5_vl", "llama"}
+
+
+def test_the_quick_level_has_every_variant_and_check_and_full_has_more(project):
+    quick, full = (
+        set(collected(run_pytest(f"--hp-family qwen3 --hp-level {level} --co -q", cwd=project)))
+        for level in ("quick", "full")
+    )
+    assert quick < full
+    for part in (1, 3):
+        assert {case.split("-")[part] for case in quick} == {case.split("-")[part] for case in full}
+
+
+def test_ini_keys_give_defaults_and_flags_win(project):
+    ini = "[pytest]\nhp_families = qwen2\nhp_meshes = tp=3\nhp_checks = forward\nhp_variants = base\n"
+    (project / "pytest.ini").write_text(ini)
+    assert collected(run_pytest("--hp-check backward --co -q", cwd=project)) == ["qwen2-base-tp=3-backward"]
+
+
+def test_list_shows_families_variants_meshes_and_checks(project):
+    run = run_pytest("--hp-list", cwd=project, report=False)
+    assert run.code == 0
+    assert all(word in run.output for word in ("qwen2_5_vl", "tie_word_embeddings", "tp=4", "encoder"))
+
+
+def test_released_options_stay(project):
+    released = "family port mesh check variant config model recipe level dtype"
+    released += " seed timeout snapshots report strict list"
+    shown = set(re.findall(r"--hp-(\w+)", run_pytest("--help", cwd=project, report=False).output))
+    assert shown >= set(released.split())
