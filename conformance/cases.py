@@ -25,6 +25,8 @@ class Case:
     mesh: Mesh
     check: str
     timeout: float
+    # Whose layout rules the layout check judges.
+    rules: str = LIBRARY_PORT
 
     @property
     def coordinates(self) -> list[str]:

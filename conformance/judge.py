@@ -6,6 +6,7 @@ import traceback
 from conformance.cases import Case, PortSpec
 from conformance.driving.trial import Trial
 from conformance.families.memory import require_memory
+from conformance.families.subject import EVERY_RULE
 from conformance.findings import Failure, Finding, Outcome, Refusal, Skip
 from conformance.ranks.launcher import Launcher
 from conformance.ranks.pool import RankPool
@@ -26,7 +27,8 @@ def judge(case: Case, launcher: Launcher) -> Outcome:
 
 def _run(case: Case, pool: RankPool) -> Outcome:
     try:
-        require_memory(case.subject, case.mesh.world_size)
+        if case.subject.family != EVERY_RULE:
+            require_memory(case.subject, case.mesh.world_size)
         trial = Trial(case, pool)
         facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
     except Failure as failure:

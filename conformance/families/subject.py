@@ -36,6 +36,10 @@ class Family:
     full_level_meshes: tuple[str, ...] = ("tp=3",)
 
 
+# Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.
+EVERY_RULE = Family("all")
+
+
 @dataclass(frozen=True)
 class Subject:
     """`checkpoint`, a folder or hub id, stands in for the family's small config and drawn weights."""

@@ -51,6 +51,7 @@ LEVEL = Option("--hp-level", "hp_level", "LEVEL", "quick (default), or full: eve
 DTYPE = Option("--hp-dtype", "hp_dtype", "DTYPE", "float64 (default), float32 or bfloat16")
 SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and drawn examples (default: 0)")
 TIMEOUT = Option("--hp-timeout", "hp_timeout", "S", "the longest a rank may wait for another (default: 60)")
+RULES = Option("--hp-rules", "hp_rules", "WHOSE", "the layout rules to judge: hyper_parallel or torch")
 SNAPSHOTS = Option("--hp-snapshots", "hp_snapshots", "DIR", "compare with the snapshots in this folder")
 REPORT = Option("--hp-report", "hp_report", "DIR", "write report.json into this folder")
 _OPTIONS = (
@@ -66,6 +67,7 @@ _OPTIONS = (
     DTYPE,
     SEED,
     TIMEOUT,
+    RULES,
     SNAPSHOTS,
     REPORT,
 )

@@ -26,6 +26,7 @@ def rerun_line(config: pytest.Config, case: Case) -> str:
         options.DTYPE,
         options.SEED,
         options.TIMEOUT,
+        options.RULES,
         options.SNAPSHOTS,
     ):
         words += [word for value in config.getoption(option.flag) or () for word in (option.flag, value)]

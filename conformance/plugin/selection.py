@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from conformance.cases import CHECKS, LIBRARY_PORT, Case, PortSpec
-from conformance.families.subject import BASE, Family, Subject, Variant
+from conformance.families.subject import BASE, EVERY_RULE, Family, Subject, Variant
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin.settings import Settings
 
@@ -23,6 +23,8 @@ def select_cases(settings: Settings) -> list[Case]:
 
 
 def checks_of(family: Family) -> list[str]:
+    if family == EVERY_RULE:
+        return ["layout"]
     return [check for check in CHECKS if check != "encoder" or family.sees_images]
 
 
@@ -41,7 +43,7 @@ def _cases(settings: Settings) -> Iterator[Case]:
                 for mesh in _meshes(settings, family, variant):
                     for check in _checks(settings, family, port):
                         if check not in _ONCE_FOR_A_FAMILY or variant == BASE or settings.variants:
-                            yield Case(subject, port, mesh, check, settings.timeout)
+                            yield Case(subject, port, mesh, check, settings.timeout, settings.rules)
 
 
 def _meshes(settings: Settings, family: Family, variant: Variant) -> list[Mesh]:

@@ -15,7 +15,7 @@ import pytest
 
 from conformance.cases import CHECKS, LIBRARY_PORT, PortSpec
 from conformance.families.catalogue import FAMILIES
-from conformance.families.subject import Family, Fields
+from conformance.families.subject import EVERY_RULE, Family, Fields
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin import options
 from conformance.plugin.checkpoints import find_checkpoint
@@ -39,6 +39,7 @@ class Settings:
     dtype: str
     seed: int
     timeout: float
+    rules: str
     strict: bool
     snapshots: Path | None
     report: Path | None
@@ -65,6 +66,7 @@ def read_settings(config: pytest.Config) -> Settings:
         ),
         seed=_parsed(options.SEED, options.SEED.value(config) or "0", _seed),
         timeout=_parsed(options.TIMEOUT, options.TIMEOUT.value(config) or "60", _seconds),
+        rules=_one_of(options.RULES, options.RULES.value(config) or LIBRARY_PORT, (LIBRARY_PORT, "torch")),
         strict=config.getoption("--hp-strict") or config.getini("hp_strict"),
         snapshots=_folder(config, options.SNAPSHOTS),
         report=_folder(config, options.REPORT),
@@ -72,7 +74,9 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def named_families(config: pytest.Config) -> list[Family]:
-    choices = {name: [family] for name, family in FAMILIES.items()} | {"all": list(FAMILIES.values())}
+    choices = {name: [family] for name, family in FAMILIES.items()} | {
+        "all": [*FAMILIES.values(), EVERY_RULE]
+    }
     for family in FAMILIES.values():
         for group in family.groups:
             choices.setdefault(group, []).append(family)

@@ -27,6 +27,7 @@ def snapshot_path(folder: Path, case: Case, model_as_typed: str | None) -> Path:
         "model": model_as_typed,
         "config": ",".join(f"{key}={value}" for key, value in subject.overrides),
         "dtype": subject.dtype if subject.dtype != "float64" else None,
+        "rules": case.rules if case.check == "layout" and case.rules != LIBRARY_PORT else None,
         "seed": subject.seed,
     }
     parts += [f"{name}={_file_safe(str(value))}" for name, value in unusual.items() if value]
