@@ -1,0 +1,120 @@
+"""Puts a family together: a base config that works, and the proposed variants that change it."""
+
+import contextlib
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import transformers
+
+from conformance.families.discovery.config_fields import Values, nested_configs
+from conformance.families.discovery.hard_variants import hard_variants
+from conformance.families.discovery.model_types import causal_lm_types
+from conformance.families.discovery.probing import Probe, Unusable, run_forward
+from conformance.families.discovery.proposals import Proposal
+from conformance.families.discovery.shrinking import shrink
+from conformance.families.discovery.switches import switches
+from conformance.families.reference import reference_config
+from conformance.families.subject import BASE, Family, Fields, Subject, Variant, as_fields
+from conformance.findings import Skip
+
+_ODD_LENGTHS = Variant("sequence_length", odd_lengths=True)
+
+
+def discover_family(model_type: str, fields: Fields | None = None) -> Family:
+    """Without `fields`, shrinks the default config. Raises `Skip` if no small reference works."""
+    if model_type not in causal_lm_types():
+        raise Skip(f"transformers has no causal language model of type {model_type!r}")
+    with _without_side_effects():
+        subject, base = _working_base(model_type, fields)
+        return replace(subject.family, variants=(BASE, *_variants(subject, base)))
+
+
+def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
+    # A model can fail in any way on a config that its authors never tried.
+    try:
+        candidates = [fields] if fields is not None else _shrunk(model_type)
+    except Exception as error:
+        raise Skip(f"{model_type} has no default config to shrink: {_describe(error)}") from error
+    errors = []
+    for candidate in candidates:
+        # Eager attention gives NaN on left padding in float64.
+        for dtype in ("float64", "float32"):
+            subject = Subject(Family(model_type, candidate), dtype=dtype)
+            try:
+                probe = run_forward(subject)
+                probe.require_backward_and_generation()
+            except Exception as error:
+                errors.append(error)
+            else:
+                return subject, probe
+    raise Skip(f"no small config of {model_type} works: {_describe(errors[-1])}") from errors[-1]
+
+
+def _shrunk(model_type: str) -> list[Fields]:
+    default = transformers.CONFIG_MAPPING[model_type]()
+    return [as_fields(shrink(default, keep_text_tokens)) for keep_text_tokens in (False, True)]
+
+
+def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
+    if _changes_and_works(replace(subject, variant=_ODD_LENGTHS), None):
+        yield _ODD_LENGTHS
+    config = reference_config(subject)
+    decoder = config.get_text_config()
+    prefix = next((f"{name}." for name, nested in nested_configs(config).items() if nested is decoder), "")
+    values = {
+        key.removeprefix(prefix): json.loads(text)
+        for key, text in subject.family.fields
+        if key.startswith(prefix)
+    }
+    found: dict[str, Variant] = {}
+    for proposal in (*hard_variants(decoder), *switches(decoder, values)):
+        if proposal.name not in found and (variant := _first_sound(subject, base, proposal, prefix)):
+            found[proposal.name] = variant
+    yield from found.values()
+
+
+def _first_sound(subject: Subject, base: Probe, proposal: Proposal, prefix: str) -> Variant | None:
+    for attempt in proposal.attempts:
+        variant = Variant(proposal.name, _placed(attempt, prefix), about_sizes=proposal.about_sizes)
+        if _changes_and_works(replace(subject, variant=variant), base):
+            return variant
+    return None
+
+
+def _placed(values: Values, prefix: str) -> Fields:
+    # Some models read the tying from the outer config.
+    outer = {key: value for key, value in values.items() if key == "tie_word_embeddings"}
+    return as_fields(outer | {prefix + key: value for key, value in values.items()})
+
+
+def _changes_and_works(subject: Subject, base: Probe | None) -> bool:
+    try:
+        probe = run_forward(subject)
+        if base and not probe.differs_from(base):
+            return False
+        probe.require_backward_and_generation()
+    except Exception:
+        return False
+    return True
+
+
+def _describe(error: Exception) -> str:
+    message = " ".join(str(error).split())[:300]
+    return message if isinstance(error, Unusable) else f"{type(error).__name__}: {message}"
+
+
+@contextlib.contextmanager
+def _without_side_effects() -> Iterator[None]:
+    """The result must not depend on the caller's grad mode or warning filters either."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,96 @@
+"""Runs the unmodified model of a config once, to see what it is and whether it works."""
+
+import copy
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from conformance.families.reference import reference_config
+from conformance.families.subject import Subject
+from conformance.families.weights import cast_weights, randomise, seeded
+
+MAX_ELEMENTS = 5_000_000
+_LENGTH = 12
+# Far above rounding, so that every processor finds the same variants.
+_VISIBLE_CHANGE = 1e-4
+
+
+class Unusable(Exception):
+    """The config is invalid or too large, or its model doesn't give finite results."""
+
+
+@dataclass
+class Probe:
+    model: Any
+    structure: list[Any]
+    inputs: dict[str, Tensor]
+    logits: Tensor
+    loss: Tensor
+
+    def differs_from(self, other: "Probe") -> bool:
+        if self.structure != other.structure:
+            return True
+        return bool((self.logits - other.logits).abs().max() > _VISIBLE_CHANGE * other.logits.std())
+
+    def require_backward_and_generation(self) -> None:
+        self.loss.backward()
+        _require_finite("gradients", [p.grad for p in self.model.parameters() if p.grad is not None])
+        generated = self.model.generate(
+            **self.inputs,
+            max_new_tokens=2,
+            do_sample=False,
+            eos_token_id=None,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        _require_finite("logits in generation", generated.logits)
+
+
+def run_forward(subject: Subject) -> Probe:
+    """On a left-padded batch, which breaks the most models."""
+    model = _build(subject)
+    length = _LENGTH + subject.variant.odd_lengths
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(vocabulary, (2, length), generator=seeded("probe"))
+    real = torch.arange(length) >= torch.tensor([[0], [length - 3]])
+    inputs = {"input_ids": ids, "attention_mask": real.long()}
+    logits = model(**inputs).logits[real]
+    _require_finite("logits", [logits])
+    return Probe(model, _structure(model), inputs, logits.detach(), logits.logsumexp(-1).mean())
+
+
+def _build(subject: Subject) -> Any:
+    with torch.device("meta"):
+        outline = _from_config(subject)
+    elements = sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
+    if elements > MAX_ELEMENTS:
+        raise Unusable(f"it still has {elements:,} weights, and the limit is {MAX_ELEMENTS:,}")
+    model = _from_config(subject)
+    randomise(model, subject.seed)
+    return cast_weights(model, getattr(torch, subject.dtype)).eval()
+
+
+def _from_config(subject: Subject) -> Any:
+    config = copy.deepcopy(reference_config(subject))
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=subject.dtype, experts_implementation="eager"
+    )
+
+
+def _structure(model: Any) -> list[Any]:
+    """A tied parameter is listed once, so tying shows."""
+    modules = [
+        (name, type(module), getattr(module, "padding_idx", None)) for name, module in model.named_modules()
+    ]
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    return [*modules, *((name, tensor.shape) for name, tensor in tensors)]
+
+
+def _require_finite(what: str, tensors: list[Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise Unusable(f"its {what} are not finite")

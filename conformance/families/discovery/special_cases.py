@@ -1,0 +1,67 @@
+"""What the generic rules can't know about a config. Applied after them, by the config's `model_type`."""
+
+from conformance.families.discovery.config_fields import Values
+
+_INKLING_BLOCKS = {"n_layers_per_attn_res_block": 1}
+
+SPECIAL_CASES: dict[str, Values] = {
+    # The default config lacks one of the model's kinds of layer.
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    # The default config doesn't run.
+    "cohere_compass_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": None,
+        },
+    },
+    "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0, "ffn_config.hidden_size": 64},
+    "dots1": {"n_shared_experts": 1, "first_k_dense_replace": 1},
+    # Fields that count or name layers.
+    "dory": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hrm_text": {"L_cycles": 2},
+    "inkling2_text": _INKLING_BLOCKS,
+    "inkling2_loop_text": {**_INKLING_BLOCKS, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    "kolibri1_1": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "mlp_only_layers": [0],
+        "index_layers": [1],
+        "kv_source_layers": [0, 1, 1],
+        "head_dim": 16,
+        "index_num_heads": 2,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+        "index_pool_size": 6,
+    },
+    # Sizes outside the declared fields, or inside a mapping.
+    "deepseek_v4": {
+        "head_dim": 16,
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    },
+    "dots3_note_text": {
+        "head_dim": 12,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+        "swa_q_lora_rank": 36,
+        "swa_kv_lora_rank": 28,
+        "swa_head_dim": 16,
+        "swa_qk_nope_head_dim": 12,
+        "swa_v_head_dim": 8,
+    },
+    "gemma4_text": {"global_head_dim": 16},
+    "gemma4_unified_text": {"global_head_dim": 16},
+    # Sizes that must agree with others.
+    "longcat_flash": {"head_dim": 4},
+    "mamba2": {"head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}

@@ -1,0 +1,94 @@
+"""transformers' own tensor, expert and FSDP parallelism, as `from_pretrained` gives it to its users."""
+
+import contextlib
+import copy
+import functools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from transformers.distributed import DistributedConfig
+from transformers.utils import is_accelerate_available
+
+from conformance.ports.contract import Port
+
+_SIZE_ARGUMENTS = {"dp": "dp_replicate_size", "fsdp": "fsdp_size", "tp": "tp_size"}
+# transformers refuses with a ValueError, and some of its bugs raise one too.
+_DELIBERATE = re.compile(r"has no `(tp|ep|fsdp)_plan`|Cannot evenly shard \d+ experts")
+
+
+class TransformersPort(Port):
+    def build(self, model: nn.Module, mesh: DeviceMesh, ep: int = 1) -> nn.Module:
+        distributed_config = _distributed_config(mesh, ep)
+        if not is_accelerate_available():
+            raise NotImplementedError(
+                "transformers' distributed loading needs accelerate; pip install accelerate"
+            )
+        with _saved(model) as folder, _reusing_meshes():
+            try:
+                return _load(model, folder, distributed_config)
+            except ValueError as error:
+                if _DELIBERATE.search(str(error)):
+                    raise NotImplementedError(str(error)) from error
+                raise
+
+
+def _distributed_config(mesh: DeviceMesh, ep: int) -> DistributedConfig:
+    sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+    if sizes.get("cp", 1) > 1:
+        raise NotImplementedError("transformers' DistributedConfig has no context parallelism")
+    if sizes.get("pp", 1) > 1:
+        raise NotImplementedError("this port doesn't drive transformers' pipeline stages")
+    arguments: dict[str, Any] = {argument: sizes.get(axis, 1) for axis, argument in _SIZE_ARGUMENTS.items()}
+    try:
+        return DistributedConfig(**arguments, ep_size=ep)
+    except ValueError as error:
+        raise NotImplementedError(str(error)) from error
+
+
+def _load(model: Any, folder: str, distributed_config: DistributedConfig) -> nn.Module:
+    # A saved config leaves out the attention and experts implementations; this one has them.
+    config = copy.deepcopy(model.config)
+    loaded = type(model).from_pretrained(
+        folder, config=config, dtype=model.dtype, distributed_config=distributed_config
+    )
+    return loaded.train(model.training)
+
+
+@contextlib.contextmanager
+def _saved(model: Any) -> Iterator[str]:
+    """Only rank 0 writes. The others link to its files, so that a rank that fails takes none from them."""
+    with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
+        if dist.get_rank() == 0:
+            model.save_pretrained(folder)
+        source = [folder]
+        dist.broadcast_object_list(source, src=0)
+        if dist.get_rank() != 0:
+            shutil.copytree(source[0], folder, copy_function=os.link, dirs_exist_ok=True)
+        dist.barrier()
+        yield folder
+
+
+@contextlib.contextmanager
+def _reusing_meshes() -> Iterator[None]:
+    """Each load makes eight process groups and frees none, so a long run would use up threads and sockets.
+
+    `from_pretrained` takes no ready mesh, and DTensor's caches keep using the groups of earlier ones.
+    """
+    original = dist.init_device_mesh
+    dist.init_device_mesh = functools.partial(_mesh_of_world, dist.group.WORLD)
+    try:
+        yield
+    finally:
+        dist.init_device_mesh = original
+
+
+@functools.cache
+def _mesh_of_world(world: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> DeviceMesh:
+    return init_device_mesh(*arguments, **keywords)
