@@ -27,6 +27,10 @@ def hard_variants(config: Any) -> Iterator[Proposal]:
     yield _sizes("vocab_size", dict.fromkeys(vocabularies, 97))
     for name in _counts(config, rf"\w*intermediate_size\w*|{sizes.MLP_WIDTH}|{sizes.EXPERT_WIDTH}"):
         yield _sizes(name, {name: current_value(config, name) // 4 * 4 + 3})
+    # The width is derived here, or kept for each layer.
+    if not is_count(current_value(config, "intermediate_size")):
+        for name in sorted({"intermediate_size", "n_inner"} & declared_defaults(config).keys()):
+            yield _sizes(name, {name: 83})
     yield from _expert_counts(config)
 
 

@@ -38,6 +38,8 @@ def fewest_layers(config: Any) -> Values:
             for name, default in defaults.items()
             if re.fullmatch(pattern, name) and is_count(default)
         }
+    if vars(config).get("mlp_only_layers"):
+        values["mlp_only_layers"] = [0]
     if is_count(defaults.get("num_kv_shared_layers")):
         values |= with_kv_sharing(values, len(kept))
     return values

@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from conformance.families.reference import reference_config
+from conformance.families.reference import build_reference, reference_config
 from conformance.families.subject import Subject
-from conformance.families.weights import cast_weights, randomise, seeded
+from conformance.families.weights import seeded
 
-MAX_ELEMENTS = 5_000_000
+_MAX_ELEMENTS = 5_000_000
 _LENGTH = 12
 # Far above rounding, so that every processor finds the same variants.
 _VISIBLE_CHANGE = 1e-4
@@ -66,20 +66,13 @@ def run_forward(subject: Subject) -> Probe:
 
 def _build(subject: Subject) -> Any:
     with torch.device("meta"):
-        outline = _from_config(subject)
+        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(reference_config(subject)))
     elements = sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
-    if elements > MAX_ELEMENTS:
-        raise Unusable(f"it still has {elements:,} weights, and the limit is {MAX_ELEMENTS:,}")
-    model = _from_config(subject)
-    randomise(model, subject.seed)
-    return cast_weights(model, getattr(torch, subject.dtype)).eval()
-
-
-def _from_config(subject: Subject) -> Any:
-    config = copy.deepcopy(reference_config(subject))
-    return transformers.AutoModelForCausalLM.from_config(
-        config, dtype=subject.dtype, experts_implementation="eager"
-    )
+    if elements > _MAX_ELEMENTS:
+        raise Unusable(f"it still has {elements:,} weights, and the limit is {_MAX_ELEMENTS:,}")
+    model: Any = build_reference(subject)
+    model.set_experts_implementation("eager")  # the default one has no float64
+    return model
 
 
 def _structure(model: Any) -> list[Any]:

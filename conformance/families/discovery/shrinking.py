@@ -8,6 +8,7 @@ import transformers
 from conformance.families.discovery import sizes
 from conformance.families.discovery.config_fields import (
     Values,
+    allowed_by_annotation,
     current_value,
     declared_defaults,
     is_count,
@@ -26,12 +27,15 @@ _NEEDED = "|".join(
         r"num_key_value_heads|head_dim|indexer_\w+",
     ]
 )
+_MULTIPLIER = re.compile(r"(multiplier|scaling|scaling_factor|_scale|(alpha|beta)_factor)$")
 _TEXT_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def shrink(config: Any, keep_text_tokens: bool) -> Values:
     """`config` is a default one. A padding id is a variant of its own, so it is unset if the model allows."""
-    values = _sizes(config) | fewest_layers(config) | _token_ids(config, keep_text_tokens)
+    values = (
+        _sizes(config) | _multipliers(config) | fewest_layers(config) | _token_ids(config, keep_text_tokens)
+    )
     if "is_decoder" in declared_defaults(config):
         values["is_decoder"] = True
     for name, nested in nested_configs(config).items():
@@ -63,6 +67,16 @@ def _sizes(config: Any) -> Values:
         elif defaults["num_key_value_heads"] is None:
             values["num_key_value_heads"] = sizes.small_value("num_key_value_heads")
     return values
+
+
+def _multipliers(config: Any) -> Values:
+    """At their default of 1, a port could leave them out unseen."""
+    names = [
+        name
+        for name, default in declared_defaults(config).items()
+        if _MULTIPLIER.search(name) and default == 1 and float in allowed_by_annotation(config, name)
+    ]
+    return {name: (0.75, 1.25, 0.875, 1.5)[place % 4] for place, name in enumerate(names)}
 
 
 def _token_ids(config: Any, keep_text_tokens: bool) -> Values:

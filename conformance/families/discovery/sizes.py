@@ -58,12 +58,15 @@ _SMALL = {
     # Spans of the sequence
     r"sliding_window(_size)?|(keep_|attention_)?window_size|attention_chunk_size": WINDOW,
     r"(mamba_)?chunk_size|block_size": 4,
-    r"rel_extent|floor_scale|log_scaling_n_floor": 6,
+    r"rel_extent|floor_scale|log_scaling_n_floor": 4,
     r"n_positions|n_ctx|max_seq_len|context_length": 128,
     # Embeddings beside the main one
     r"hidden_size_per_layer_input": 28,
     r"ngram_vocab_size_base": 48,
     r"make_ngram_vocab_size_divisible_by|split_ngram_parts|heads_per_ngram|block_multiple_of": 4,
+    # Divisors that stand for a width. Large ones would make attention or the logits nearly uniform.
+    r"query_pre_attn_scalar": 12,
+    r"dim_model_base": 48,
     # Repeats that only cost time
     r"hc_sinkhorn_iters": 3,
 }

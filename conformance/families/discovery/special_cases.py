@@ -2,13 +2,11 @@
 
 from conformance.families.discovery.config_fields import Values
 
-_INKLING_BLOCKS = {"n_layers_per_attn_res_block": 1}
-
 SPECIAL_CASES: dict[str, Values] = {
     # The default config lacks one of the model's kinds of layer.
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     # The default config doesn't run.
     "cohere_compass_text": {
@@ -26,15 +24,23 @@ SPECIAL_CASES: dict[str, Values] = {
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
         "n_input_layers": 1,
         "n_output_layers": 1,
+        "initializer_range": 1.0,  # the model divides its learned scales by it, and ours are near 1
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hrm_text": {"L_cycles": 2},
-    "inkling2_text": _INKLING_BLOCKS,
-    "inkling2_loop_text": {**_INKLING_BLOCKS, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    "inkling2_text": {"n_layers_per_attn_res_block": 1},
+    "inkling2_loop_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+        "n_layers_per_attn_res_block": 2,
+        "loop_layer_index_start": 2,
+        "loop_layer_index_end": 4,
+        "loop_num_passes": 2,
+    },
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "kolibri1_1": {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
-        "mlp_only_layers": [0],
         "index_layers": [1],
         "kv_source_layers": [0, 1, 1],
         "head_dim": 16,

@@ -25,14 +25,22 @@ _OFF_WHEN_UNSET = re.compile(r"cap|clip|limit|window$|lora_rank|chunk_size|laten
 _OFF_AT_ZERO = re.compile(r"shared_(experts|intermediate_size)$|per_layer_input$")
 # Low enough to bite on the activations of random weights.
 _THRESHOLD = re.compile(r"cap|clip|clamp|limit")
-_OTHER_CHOICES = {
+_OTHER_CHOICES: dict[str, list[Any]] = {
     "position_embedding_type": ["rope"],
     "topk_method": ["group_limited_greedy"],
     "expert_selection_fn": ["sigmoid"],
     "shared_expert_combination_strategy": ["sum"],
     "output_gate_type": ["sigmoid"],
     "mlp_only_layers": [[0]],
+    "interleave_moe_layer_step": [2],
     "ple_layer_ids": [[1]],
+}
+_COMPANIONS: dict[str, Values] = {
+    "use_sliding_window": {"sliding_window": sizes.WINDOW, "max_window_layers": 1},
+    "topk_method": {"n_group": 2, "topk_group": 1},
+    "shared_expert_combination_strategy": {"num_shared_experts": 1},
+    "mamba_norm_before_gate": {"mamba_rms_norm": True},
+    "ple_layer_ids": {"eos_token_id": 2},
 }
 
 
@@ -43,16 +51,26 @@ def switches(config: Any, base: Values) -> Iterator[Proposal]:
             continue
         others = _other_values(config, name)
         for value in others:
-            companions = _companions(config, base, name) if value else [{}]
+            companions = _companions(config, base, name) if value else {}
             label = name if len(others) == 1 else re.sub(r"\W", "_", f"{name}_{value}")
-            yield Proposal(label, [{name: value, **companion} for companion in companions])
-    if "sliding_window" in declared_defaults(config) and "use_sliding_window" not in declared_defaults(
-        config
+            yield Proposal(label, [{name: value, **companions}])
+    yield from _absent_kinds_of_layer(config)
+
+
+def _absent_kinds_of_layer(config: Any) -> Iterator[Proposal]:
+    declared = declared_defaults(config)
+    attentions, mlps = (current_value(config, name) or [] for name in ("layer_types", "mlp_layer_types"))
+    if (
+        set(attentions) == {"full_attention"}
+        and "sliding_window" in declared
+        and "use_sliding_window" not in declared
     ):
-        kinds = current_value(config, "layer_types") or []
-        if set(kinds) == {"full_attention"}:
-            sliding = {"layer_types": ["sliding_attention", *kinds[1:]], "sliding_window": sizes.WINDOW}
-            yield Proposal("layer_types+sliding_window", [sliding])
+        sliding = {"layer_types": ["sliding_attention", *attentions[1:]], "sliding_window": sizes.WINDOW}
+        yield Proposal("layer_types+sliding_window", [sliding])
+    if set(mlps) == {"sparse"}:
+        yield Proposal("mlp_layer_types", [{"mlp_layer_types": ["dense", *mlps[1:]]}])
+    if current_value(config, "first_k_dense_replace") == 0:
+        yield Proposal("first_k_dense_replace", [{"first_k_dense_replace": 1}])
 
 
 def _other_values(config: Any, name: str) -> list[Any]:
@@ -76,15 +94,9 @@ def _other_values(config: Any, name: str) -> list[Any]:
     return []
 
 
-def _companions(config: Any, base: Values, name: str) -> list[Values]:
+def _companions(config: Any, base: Values, name: str) -> Values:
     """Fields without which turning `name` on does nothing, or breaks the model."""
-    if name == "use_sliding_window":
-        window = {"sliding_window": sizes.WINDOW, "max_window_layers": 1}
-        return [{key: value for key, value in window.items() if key in declared_defaults(config)}]
-    if name == "num_kv_shared_layers":
-        return [with_kv_sharing(base, config.num_hidden_layers)]
-    if name == "topk_method":
-        return [{"n_group": 2, "topk_group": 1}]
-    if name == "ple_layer_ids":
-        return [{"eos_token_id": 2}]
-    return [{}]
+    if name in ("num_kv_shared_layers", "use_double_wide_mlp"):
+        return with_kv_sharing(base, config.num_hidden_layers)
+    declared = declared_defaults(config)
+    return {key: value for key, value in _COMPANIONS.get(name, {}).items() if key in declared}
