@@ -1,6 +1,5 @@
 """transformers' own tensor, expert and FSDP parallelism, as `from_pretrained` gives it to its users."""
 
-import contextlib
 import copy
 import functools
 import os
@@ -8,14 +7,18 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers.distributed import DistributedConfig
 from transformers.utils import is_accelerate_available
 
+from conformance.families.weights import weights_of
 from conformance.ports.contract import Port
 
 _SIZE_ARGUMENTS = {"dp": "dp_replicate_size", "fsdp": "fsdp_size", "tp": "tp_size"}
@@ -30,7 +33,7 @@ class TransformersPort(Port):
             raise NotImplementedError(
                 "transformers' distributed loading needs accelerate; pip install accelerate"
             )
-        with _saved(model) as folder, _reusing_meshes():
+        with _saved(model) as folder, _reusing_meshes(), _widening_float32(model):
             try:
                 return _load(model, folder, distributed_config)
             except ValueError as error:
@@ -61,7 +64,7 @@ def _load(model: Any, folder: str, distributed_config: DistributedConfig) -> nn.
     return loaded.train(model.training)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _saved(model: Any) -> Iterator[str]:
     """Only rank 0 writes. The others link to its files, so that a rank that fails takes none from them."""
     with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
@@ -75,18 +78,30 @@ def _saved(model: Any) -> Iterator[str]:
         yield folder
 
 
-@contextlib.contextmanager
-def _reusing_meshes() -> Iterator[None]:
-    """Each load makes eight process groups and frees none, so a long run would use up threads and sockets.
+def _widening_float32(reference: Any) -> AbstractContextManager[object]:
+    """Some models make their routers float32, to be wider than the rest. Beside float64 that is narrower.
+
+    transformers prepares FSDP for such a mix only in half precision, so a float64 run would fail for a
+    reason that no user meets. The empty model takes the reference's float64 before it is split.
+    """
+    wide = {name for name, weight in weights_of(reference).items() if weight.dtype == torch.float64}
+    distribute = type(reference).maybe_distribute_model
+
+    def widen_and_distribute(empty: nn.Module, *arguments: Any) -> nn.Module:
+        for name, weight in weights_of(empty).items():
+            if name in wide:
+                weight.data = weight.data.double()
+        return distribute(empty, *arguments)
+
+    return patch.object(type(reference), "maybe_distribute_model", widen_and_distribute)
+
+
+def _reusing_meshes() -> AbstractContextManager[object]:
+    """Each load makes new process groups and frees none, so a long run would use up threads and sockets.
 
     `from_pretrained` takes no ready mesh, and DTensor's caches keep using the groups of earlier ones.
     """
-    original = dist.init_device_mesh
-    dist.init_device_mesh = functools.partial(_mesh_of_world, dist.group.WORLD)
-    try:
-        yield
-    finally:
-        dist.init_device_mesh = original
+    return patch.object(dist, "init_device_mesh", functools.partial(_mesh_of_world, dist.group.WORLD))
 
 
 @functools.cache

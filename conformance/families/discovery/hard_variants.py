@@ -23,7 +23,7 @@ def hard_variants(config: Any) -> Iterator[Proposal]:
     # Several models read head_dim although their config doesn't declare it. Partial rotation may need 16.
     yield Proposal("head_dim", [_with_twins(config, {"head_dim": size}) for size in (12, 16, 32)])
     yield from _head_counts(config)
-    vocabularies = _counts(config, r"vocab_size(_per_layer_input)?")
+    vocabularies = _counts(config, r"(unpadded_)?vocab_size(_per_layer_input)?")
     yield _sizes("vocab_size", dict.fromkeys(vocabularies, 97))
     for name in _counts(config, rf"\w*intermediate_size\w*|{sizes.MLP_WIDTH}|{sizes.EXPERT_WIDTH}"):
         yield _sizes(name, {name: current_value(config, name) // 4 * 4 + 3})

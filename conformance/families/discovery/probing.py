@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from conformance.families.batches import IGNORED
 from conformance.families.reference import build_reference, reference_config
 from conformance.families.subject import Subject
 from conformance.families.weights import seeded
@@ -59,9 +60,14 @@ def run_forward(subject: Subject) -> Probe:
     ids = torch.randint(vocabulary, (2, length), generator=seeded("probe"))
     real = torch.arange(length) >= torch.tensor([[0], [length - 3]])
     inputs = {"input_ids": ids, "attention_mask": real.long()}
-    logits = model(**inputs).logits[real]
-    _require_finite("logits", [logits])
-    return Probe(model, _structure(model), inputs, logits.detach(), logits.logsumexp(-1).mean())
+    # Batches draw labels from the whole vocabulary, and turn the routers' auxiliary loss on.
+    decoder = model.config.get_text_config()
+    labels = torch.full_like(ids, decoder.vocab_size - 1).masked_fill(~(real & real.roll(1, 1)), IGNORED)
+    auxiliary = {"output_router_logits": True} if hasattr(decoder, "output_router_logits") else {}
+    output = model(**inputs, labels=labels, **auxiliary)
+    logits = output.logits[real].detach()
+    _require_finite("logits and loss", [logits, output.loss])
+    return Probe(model, _structure(model), inputs, logits, output.loss)
 
 
 def _build(subject: Subject) -> Any:

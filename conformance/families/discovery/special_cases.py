@@ -26,7 +26,7 @@ SPECIAL_CASES: dict[str, Values] = {
         "n_output_layers": 1,
         "initializer_range": 1.0,  # the model divides its learned scales by it, and ours are near 1
     },
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 128},
     "hrm_text": {"L_cycles": 2},
     "inkling2_text": {"n_layers_per_attn_res_block": 1},
     "inkling2_loop_text": {

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from conformance.families.discovery.shrinking import shrink
+from conformance.families.weights import cast_weights, randomise
 from conformance.ports.transformers_port import TransformersPort
 
 pytest.importorskip("accelerate", reason="transformers' distributed loading needs it")
@@ -50,6 +51,15 @@ def groups_made_by_a_second_build():
     return dist.get_pg_count() - before
 
 
+def compare_in_pure_float64(model_type):
+    reference = small_model(model_type)
+    randomise(reference, seed=0)
+    cast_weights(reference, torch.float64)
+    model = TransformersPort().build(reference, mesh_of("fsdp"))
+    ids = torch.arange(8)[None]
+    torch.testing.assert_close(model(ids).logits, reference(ids).logits, rtol=0, atol=1e-12)
+
+
 def refusal(model_type, axis, ep, fields):
     with pytest.raises(NotImplementedError) as raised:
         TransformersPort().build(small_model(model_type, **fields), mesh_of(axis), ep=ep)
@@ -59,6 +69,12 @@ def refusal(model_type, axis, ep, fields):
 @pytest.mark.parametrize(("axis", "ep"), [("tp", 1), ("dp", 1), ("fsdp", 1), ("fsdp", 2), ("tp", 2)])
 def test_the_port_has_the_references_weights_and_leaves_no_files(ranks, axis, ep):
     ranks(2).run(compare_with_reference, axis, ep)
+
+
+# One makes float32 parameters, the other casts whole modules.
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "deepseek_v4"])
+def test_float32_weights_follow_a_float64_reference(ranks, model_type):
+    ranks(2).run(compare_in_pure_float64, model_type)
 
 
 def test_builds_share_their_process_groups(ranks):
