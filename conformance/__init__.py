@@ -3,6 +3,8 @@
 Importing it imports no torch: it loads in every pytest run of its environment.
 """
 
-from conformance.ports.contract import Port
+from conformance.asserting import assert_conforms
+from conformance.families.registry import Family
+from conformance.ports.contract import Port, TrainingBatch
 
-__all__ = ["Port"]
+__all__ = ["Family", "Port", "TrainingBatch", "assert_conforms"]

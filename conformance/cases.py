@@ -5,8 +5,19 @@ from dataclasses import dataclass
 from conformance.families.subject import Subject
 from conformance.meshes import Mesh
 
-CHECKS = ("inventory", "forward", "backward", "generation", "layout", "encoder")
+CHECKS = (
+    "inventory",
+    "forward",
+    "backward",
+    "step",
+    "checkpoint",
+    "generation",
+    "sampling",
+    "layout",
+    "encoder",
+)
 LIBRARY_PORT = "hyper_parallel"
+TRANSFORMERS_PORT = "transformers"
 
 
 @dataclass(frozen=True)

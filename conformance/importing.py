@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -35,3 +36,14 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def target_of(definition: Any) -> str:
+    """What `load_object` needs to find a function or a class again, in another process."""
+    name = getattr(definition, "__qualname__", "<unnamed>")
+    source = None if "<" in name else inspect.getsourcefile(inspect.unwrap(definition))
+    if source is None or not Path(source).is_file():
+        raise ValueError(
+            f"{definition!r} can't be imported by the ranks; define it at the top level of a file"
+        )
+    return f"{Path(source).resolve()}:{name}"

@@ -2,8 +2,10 @@
 
 import importlib
 import traceback
+from dataclasses import replace
 
 from conformance.cases import Case, PortSpec
+from conformance.driving.precision import in_float32, may_be_about_float64, runnable
 from conformance.driving.trial import Trial
 from conformance.families.memory import require_memory
 from conformance.families.subject import EVERY_RULE
@@ -19,6 +21,10 @@ _IDLE_RANKS = 16
 def judge(case: Case, launcher: Launcher) -> Outcome:
     pool = _pool_for(case, launcher)
     outcome = _run(case, pool)
+    if case.subject.dtype == "float64" and may_be_about_float64(outcome.finding):
+        pool.close()
+        outcome = _run(replace(case, subject=in_float32(case.subject)), pool)
+        outcome.notes.append("the port doesn't run in float64, so it was judged in float32")
     if outcome.status == "failed" or case.subject.checkpoint:
         pool.close()
     outcome.output = pool.new_output()
@@ -26,11 +32,18 @@ def judge(case: Case, launcher: Launcher) -> Outcome:
 
 
 def _run(case: Case, pool: RankPool) -> Outcome:
+    notes, subject = [], case.subject
     try:
-        if case.subject.family != EVERY_RULE:
-            require_memory(case.subject, case.mesh.world_size)
-        trial = Trial(case, pool)
+        if subject.family.skip_reason:
+            raise Skip(subject.family.skip_reason)
+        if subject.family != EVERY_RULE:
+            require_memory(subject, case.mesh.world_size)
+            subject = runnable(subject)
+        if subject.dtype != case.subject.dtype:
+            notes.append("the reference doesn't run in float64, so it was judged in float32")
+        trial = Trial(replace(case, subject=subject), pool, notes)
         facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
+        trial.require_telling_bounds()
     except Failure as failure:
         return Outcome("failed", finding=failure.finding)
     except Refusal as refusal:

@@ -32,6 +32,16 @@ class Mesh:
     def data_shard(self, rank: int) -> int:
         return rank // self.size("cp", "tp") % self.data_shards
 
+    def teamings(self, ranks: list[int]) -> list[list[list[int]]]:
+        """For ranks that share rows, each way in which they may hold the parts of a sum."""
+        tp, both = self.size("tp"), self.size("cp", "tp")
+        along_tp, along_both = (
+            [ranks[at : at + size] for at in range(0, len(ranks), size)] for size in (tp, both)
+        )
+        along_cp = [team[seat::tp] for team in along_both for seat in range(tp)]
+        teamings = [along_tp, along_cp] + [along_both] * (1 < tp < both)
+        return [teams for teams in teamings if len(teams[0]) > 1]
+
 
 def parse_mesh(text: str) -> Mesh:
     sizes: dict[str, int] = {}

@@ -1,35 +1,50 @@
 """Every parameter's gradient: accumulated from a loss on the logits, then from the model's own loss."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from conformance.driving.holdings import build_and_map
-from conformance.driving.programs import Program, Rows, call_model, judge_program
+from conformance.driving.programs import Program, judge_program
+from conformance.driving.rows import Rows, field_of
 from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
+from conformance.families.reference import auxiliary_loss_options
+
+_LABELLED = "right-padded"
 
 
 def run(trial: Trial) -> None:
     holdings = build_and_map(trial)
     names = batch_names(trial.case.subject)
-    accumulated = tuple(name for name in names if name != "right-padded")
+    has_own_step = "train_step" in trial.hooks
+    with_labels = _LABELLED in names and not has_own_step
+    accumulated = tuple(name for name in names if name != _LABELLED or not with_labels)
+    optional = ("",) if has_own_step else ()
     judge_program(
-        trial, Program(f"{len(accumulated)} accumulated batches", _accumulate, accumulated), holdings
+        trial,
+        Program(f"{len(accumulated)} accumulated batches", _accumulate, accumulated, optional),
+        holdings,
     )
-    judge_program(trial, Program("a call with labels=", _with_labels, ("right-padded",)), holdings)
+    if with_labels:
+        judge_program(trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings)
 
 
 def _accumulate(model: nn.Module, rows: Rows, *names: str) -> dict[str, Tensor]:
-    seen = {}
-    for name in names:
-        batch = rows.batch(name)
-        logits = call_model(model.train(), rows, batch).logits
-        rows.loss(name, logits).backward()
-        seen[f"logits of the {name} batch"] = logits[batch.real]
+    batches, seen = {name: rows.batch(name, model) for name in names}, {}
+
+    def watch(name: str, output: Any) -> None:
+        for kind, tensor in rows.results(batches[name], output).items():
+            seen[f"{kind} of the {name} batch"] = tensor.detach()
+
+    rows.train(model, batches, watch)
     return seen
 
 
 def _with_labels(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
-    batch = rows.batch(name)
-    loss = call_model(model.train(), rows, batch, labels=batch.labels).loss
+    batch = rows.batch(name, model)
+    output = model.train()(**batch.inputs, labels=batch.labels, **auxiliary_loss_options(rows.subject))
+    loss = field_of(output, "loss", ())
     loss.backward()
+    rows.port.sync_gradients(model)
     return {"loss": loss}

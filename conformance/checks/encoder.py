@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from conformance.checks import encoder_plan
 from conformance.driving import on_rank
 from conformance.driving.holdings import build_and_map
-from conformance.driving.programs import Program, Rows, call_model, judge_program
+from conformance.driving.programs import Program, judge_program
+from conformance.driving.rows import Rows
+from conformance.driving.tensors import whole
 from conformance.driving.trial import Trial
-from conformance.families.batches import IMAGE_SETS, make_batch
+from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
 
 _FEATURES = "image features"
@@ -23,25 +25,27 @@ def run(trial: Trial) -> dict[str, Any] | None:
     holdings = build_and_map(trial)
     if trial.port_is_library:
         encoder_plan.judge_planner(trial)
+    optional = ("",) if "train_step" in trial.hooks else (_FEATURES, "pixel_values.grad")
     for name in IMAGE_SETS:
-        program = Program(f"the batch with {name}", _train_on_images, (name,), optional=(_FEATURES,))
+        program = Program(f"the batch with {name}", _train_on_images, (name,), optional)
         judge_program(trial, program, holdings)
     return {name: _judge_coverage(trial, name) for name in IMAGE_SETS} if trial.port_is_library else None
 
 
 def _train_on_images(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
-    batch = rows.batch(name)
-    pixels = batch.inputs.get("pixel_values")
-    if pixels is not None:
-        pixels = batch.inputs["pixel_values"] = pixels.to(next(model.parameters()).dtype).requires_grad_()
-    called = call_model(model.train(), rows, batch)
-    rows.loss(name, called.logits).backward()
-    seen = {}
-    if features := getattr(getattr(called.output, "image_outputs", None), "pooler_output", None):
-        seen[_FEATURES] = torch.cat([on_rank.whole(rows_of_image) for rows_of_image in features])
-    seen["logits"] = called.logits[batch.real]
-    if pixels is not None and pixels.grad is not None:
-        seen["pixel_values.grad"] = pixels.grad
+    batch, seen = rows.batch(name, model), {}
+    if batch.pixels is not None:
+        batch.pixels.requires_grad_()
+
+    def watch(_: str, output: Any) -> None:
+        for kind in ("image_outputs", "video_outputs"):
+            if features := getattr(getattr(output, kind, None), "pooler_output", None):
+                seen[_FEATURES] = torch.cat([whole(rows_of_image) for rows_of_image in features])
+        seen.update(rows.results(batch, output))
+
+    rows.train(model, {name: batch}, watch)
+    if batch.pixels is not None and batch.pixels.grad is not None:
+        seen["pixel_values.grad"] = batch.pixels.grad
     return seen
 
 
@@ -51,7 +55,7 @@ def _judge_coverage(trial: Trial, name: str) -> list[str]:
     for shard in range(trial.case.mesh.data_shards):
         ranks = trial.ranks_of_shard(shard)
         counts = Counter(patch for rank in ranks for patch in by_rank[rank])
-        for patch in range(len(make_batch(trial.case.subject, name, shard).inputs.get("pixel_values", ()))):
+        for patch in _numbered_patches(make_batch(trial.case.subject, name, shard)).values():
             if counts[patch] != 1:
                 message = (
                     f"patch {patch} went through the tower {counts[patch]} times, for the batch with {name}"
@@ -66,16 +70,18 @@ def _judge_coverage(trial: Trial, name: str) -> list[str]:
 def _embedded_patches(name: str) -> list[int | None]:
     """For each row that enters this rank's tower, the patch that it is, found by value. None is padding."""
     built = on_rank.built()
-    inputs = make_batch(built.case.subject, name, built.shard).inputs
-    numbers = {
-        tuple(patch): number
-        for number, patch in enumerate(inputs.get("pixel_values", torch.empty(0)).tolist())
-    }
+    batch = make_batch(built.case.subject, name, built.shard)
+    numbers = _numbered_patches(batch)
     entered: list[list[float]] = []
     embedding = next(module for fqn, module in built.model.named_modules() if fqn.endswith("patch_embed"))
     with embedding.register_forward_pre_hook(lambda _, args: entered.extend(args[0].tolist())):
-        built.model(**inputs)
+        built.model(**batch.inputs)
     return [numbers.get(tuple(patch)) for patch in entered]
+
+
+def _numbered_patches(batch: Batch) -> dict[tuple[float, ...], int]:
+    patches = [] if batch.pixels is None else batch.pixels.tolist()
+    return {tuple(patch): number for number, patch in enumerate(patches)}
 
 
 def _in_runs(patches: list[int | None]) -> str:

@@ -1,171 +1,90 @@
 """Greedy tokens and each step's logits, on left-padded prompts that end at different steps."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-import transformers
-from torch import Tensor, nn
-
-from conformance.compare.bounds import Expected, distance
-from conformance.driving import on_rank
-from conformance.driving.expectations import exact_reference, expect, remembered
+from conformance.driving import decoding
+from conformance.driving.decoding import Decoded, Truth
+from conformance.driving.expectations import exact_reference, remembered
 from conformance.driving.trial import Trial
-from conformance.families.batches import make_batch
-from conformance.families.subject import Subject
-from conformance.findings import Failure, name_ranks
-
-_NEW_TOKENS = 8
-_PAD = 1
-# A checkpoint's own generation config must not decide what is judged.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
-
-
-@dataclass
-class _Decoded:
-    """`sequences` holds the prompts too. `logits` is (rows, steps, vocabulary), where the port gives them."""
-
-    sequences: Tensor
-    logits: Tensor | None
-
-
-@dataclass
-class _Truth:
-    """`live` marks the steps up to each row's end. The logits after it are undefined, and zeroed."""
-
-    arguments: dict[str, Any]
-    tokens: Tensor
-    live: Tensor
-    logits: Expected
+from conformance.families.subject import BASE, Subject
 
 
 def run(trial: Trial) -> dict[str, list[str]] | None:
     subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
-    trial.build_port()
+    names = ["prompts"] + ["one-token prompts"] * (subject.variant == BASE)
+    names += ["mixed images"] * subject.family.sees_images
     loops = {"generate": "generate"}
     if trial.port_is_library:
         loops["generate_with_own_loop"] = "hyper_parallel.generate"
+    trial.build_port()
     facts = {}
-    for name in ["prompts"] + ["mixed images"] * subject.family.sees_images:
-        truths = [_truth(subject, name, shard) for shard in shards]
-        for method, title in loops.items():
-            by_rank = trial.pool.run(_decode_on_port, method, [truth.arguments for truth in truths])
-            for shard, truth in enumerate(truths):
-                decoded = {rank: by_rank[rank] for rank in trial.ranks_of_shard(shard)}
-                _compare(decoded, truth, f"{title} on the {name} batch")
-        facts[name] = [
-            " ".join(map(str, row)) for row in by_rank[0].sequences[:, _prompt_length(truths[0]) :].tolist()
+    for name in names:
+        truths = [
+            remembered(subject, ("generation", name, shard), partial(_decode_reference, subject, name, shard))
+            for shard in shards
         ]
-    if by_rank[0].logits is None:
+        for method, title in loops.items():
+            decoded = _judge(trial, method, truths, f"{title} on the {name} batch")
+        facts[name] = [" ".join(map(str, row)) for row in decoded.tokens.tolist()]
+    if decoded.logits is None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
     # In a narrower dtype near-ties fall differently on each processor.
     return facts if subject.dtype == "float64" else None
 
 
-def _prompt_length(truth: _Truth) -> int:
-    return truth.arguments["input_ids"].shape[1]
-
-
-def _decode_on_port(method: str, arguments_by_shard: list[dict[str, Any]]) -> _Decoded:
-    built = on_rank.built()
-    return _as_decoded(getattr(built.port, method)(built.model.eval(), **arguments_by_shard[built.shard]))
-
-
-def _as_decoded(result: Any) -> _Decoded:
-    steps = [on_rank.whole(step) for step in getattr(result, "logits", None) or ()]
-    sequences = on_rank.plain_copy(on_rank.whole(getattr(result, "sequences", result)))
-    return _Decoded(sequences, on_rank.plain_copy(torch.stack(steps, 1)) if steps else None)
-
-
-def _truth(subject: Subject, name: str, shard: int) -> _Truth:
-    return remembered(subject, ("generation", name, shard), lambda: _decode_reference(subject, name, shard))
-
-
-def _decode_reference(subject: Subject, name: str, shard: int) -> _Truth:
-    inputs = make_batch(subject, name, shard).inputs
-    arguments = {**inputs, **_GREEDY, "max_new_tokens": _NEW_TOKENS, "pad_token_id": _PAD}
-    arguments.update(output_logits=True, return_dict_in_generate=True)
-    start = inputs["input_ids"].shape[1]
+def _decode_reference(subject: Subject, name: str, shard: int) -> Truth:
+    arguments = decoding.prompt_arguments(subject, name, shard)
+    start = arguments["input_ids"].shape[1]
     model: Any = exact_reference(subject)
-    unstopped = model.generate(**arguments, eos_token_id=None).sequences[:, start:]
+    unstopped = model.generate(**arguments).sequences[:, start:]
     # Two rows end early. On every other data shard all do, while the other shards go on.
     ends = unstopped[:, 2].tolist() if shard % 2 else [int(unstopped[0, 2]), int(unstopped[-1, 5])]
     longest = set(unstopped[1].tolist()) if shard % 2 == 0 else set()
     arguments["eos_token_id"] = sorted(set(ends) - longest) or None
     tokens = model.generate(**arguments).sequences[:, start:]
     del model
-    is_end = torch.isin(tokens, torch.tensor(arguments["eos_token_id"] or [])).long()
-    live = is_end.cumsum(1) - is_end == 0
-
-    def force_tokens(input_ids: Tensor, scores: Tensor) -> Tensor:
-        """A rounded reference must not take another way at a near-tie."""
-        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, input_ids.shape[1] - start, None], 0)
-
-    def observe(reference: nn.Module) -> dict[str, Tensor]:
-        processors = transformers.LogitsProcessorList([force_tokens])
-        steps = reference.generate(**arguments, logits_processor=processors).logits  # type: ignore[operator]
-        return {"logits": torch.stack(steps, 1).masked_fill(~live[..., None], 0)}
-
-    return _Truth(arguments, tokens, live, expect(subject, observe)["logits"])
+    return decoding.follow(subject, arguments, tokens)
 
 
-def _compare(by_rank: dict[int, _Decoded], truth: _Truth, during: str) -> None:
-    prompts, start = truth.arguments["input_ids"], _prompt_length(truth)
-    for rank, decoded in by_rank.items():
-        if decoded.sequences.ndim != 2 or not decoded.sequences[:, :start].equal(prompts):
-            raise Failure(
-                "structure", "tokens", [rank], f"the result does not begin with the prompts, for {during}"
-            )
-        expected_shape = (len(prompts), decoded.sequences.shape[1] - start, truth.logits.value.shape[2])
-        if decoded.logits is not None and decoded.logits.shape != expected_shape:
-            message = f"the steps' logits have shape {tuple(decoded.logits.shape)}, not {expected_shape}"
-            raise Failure("structure", "logits", [rank], f"{message}, for {during}")
-    problems = {
-        rank: problem for rank, decoded in by_rank.items() if (problem := _first_problem(decoded, truth))
-    }
-    if problems:
-        step, message = min(problems.values())
-        ranks = [rank for rank, problem in problems.items() if problem[0] == step]
-        raise Failure(
-            "value",
-            f"step {step}",
-            ranks,
-            f"{during} parts at step {step}, on {name_ranks(ranks)}\n{message}",
-        )
-    first_rank, first = next(iter(by_rank.items()))
-    if apart := [rank for rank, decoded in by_rank.items() if not decoded.sequences.equal(first.sequences)]:
-        message = f"the tokens of {name_ranks(apart)} are not those of rank {first_rank}, for {during}"
-        raise Failure("value", "tokens", [first_rank, *apart], message)
+def _judge(trial: Trial, method: str, truths: list[Truth], during: str) -> Decoded:
+    arguments, routings = [truth.arguments for truth in truths], [truth.routing for truth in truths]
+    everywhere = trial.pool.run(decoding.decode_on_port, method, arguments, routings)
+    for shard, truth in enumerate(truths):
+        by_rank = {rank: everywhere[rank] for rank in trial.ranks_of_shard(shard)}
+        decoding.require_logit_shapes(by_rank, truth, during)
+        problems = {
+            rank: found for rank, decoded in by_rank.items() if (found := _first_problem(decoded, truth))
+        }
+        if problems:
+            raise decoding.locate_in_decoding(trial, method, truths, *decoding.parted(problems, during))
+        decoding.require_same_tokens(by_rank, during)
+        trial.relies_on(truth.logits)
+    return everywhere[0]
 
 
-def _first_problem(decoded: _Decoded, truth: _Truth) -> tuple[int, str] | None:
-    tokens, steps = decoded.sequences[:, _prompt_length(truth) :], truth.tokens.shape[1]
-    expected, parted_at_a_tie = truth.logits, set()
+def _first_problem(decoded: Decoded, truth: Truth) -> tuple[int, str] | None:
+    (rows, steps), emitted = truth.tokens.shape, decoded.tokens.shape[1]
+    in_step = list(range(rows))
     for step in range(steps):
-        rows = [row for row in range(len(tokens)) if row not in parted_at_a_tie]
-        if step >= tokens.shape[1]:
-            going_on = truth.live[rows, step].any()
+        if step >= emitted:
+            going_on = truth.live[in_step, step].any()
             return (
                 (step, f"it stops after {step} tokens, and the reference after {steps}") if going_on else None
             )
-        for row in rows:
-            scores, token, wanted = (
-                expected.value[row, step],
-                int(tokens[row, step]),
-                int(truth.tokens[row, step]),
-            )
-            live = bool(truth.live[row, step])
-            if live and decoded.logits is not None:
-                error = distance(decoded.logits[row, step], scores)
-                if error > expected.bound:
-                    return step, f"wrong logits in row {row}: {expected.describe(error)}"
+        for row in list(in_step):
+            if problem := decoding.logits_problem(decoded, truth, row, step):
+                return step, problem
+            scores = truth.logits.value[row, step]
+            token, wanted = int(decoded.tokens[row, step]), int(truth.tokens[row, step])
             if token == wanted:
                 continue
-            if not live:
+            if not truth.live[row, step]:
                 return step, f"row {row} has ended, but gets token {token} and not the pad token {wanted}"
-            if not 0 <= token < len(scores) or scores[wanted] - scores[token] > 2 * expected.bound:
+            if not 0 <= token < len(scores) or scores[wanted] - scores[token] > 2 * truth.logits.bound:
                 return step, f"row {row} gets token {token}, and the reference's gets {wanted}"
-            parted_at_a_tie.add(row)
-    if tokens.shape[1] > steps and not parted_at_a_tie:
-        return steps, f"it goes on for {tokens.shape[1]} tokens, and the reference stops after {steps}"
+            in_step.remove(row)  # at a tie
+    # A port may pad on while another data shard still decodes.
+    if (decoded.tokens[in_step, steps:] != truth.arguments["pad_token_id"]).any():
+        return steps, f"it goes on for {emitted} tokens, and the reference stops after {steps}"
     return None

@@ -21,12 +21,21 @@ def run(trial: Trial) -> dict[str, Any]:
     _check_declared_replicas(holdings)
     _check_ties(holdings)
     _check_other_buffers(holdings, trial.pool.run(_module_types))
+    if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
+        trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
     differences = diff_inventories(build_model_inventory(holdings.reference), candidate)
     return {
         difference.path: f"{difference.category.value}: {_change(difference.reference, difference.candidate)}"
         for difference in differences
     }
+
+
+def _nothing_is_split(holdings: Holdings) -> bool:
+    held = sum(len(piece.reference_index) for pieces in holdings.pieces.values() for piece in pieces)
+    return held >= len(holdings.by_rank) * sum(
+        weight.numel() for weight in weights_of(holdings.reference).values()
+    )
 
 
 def _first_ranks_inventory() -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # A port's rounding errors are one more draw from the distribution that the probes sample.
 _HEADROOM = 8
+NOT_FINITE = "it holds NaN or infinity"
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -50,7 +51,7 @@ class Expected:
 
     def describe(self, error: float) -> str:
         if math.isinf(error):
-            return "it holds NaN or infinity"
+            return NOT_FINITE
         if not self.scale:
             return f"error {error:.2g} where the reference has 0, allowed {self.bound:.1g}"
         return f"relative error {error / self.scale:.2g}, allowed {self.bound / self.scale:.1g}"
@@ -60,4 +61,8 @@ def constant_factor(found: Sequence[Tensor], expected: Sequence[Tensor], bound: 
     """The factor by which `found` is `expected`, if there is one."""
     got, want = (torch.cat([part.double().flatten() for part in parts]) for parts in (found, expected))
     factor = (got @ want / (want @ want)).item()
-    return factor if distance(got, factor * want) <= max(1, abs(factor)) * bound else None
+    return (
+        factor
+        if math.isfinite(factor) and distance(got, factor * want) <= max(1, abs(factor)) * bound
+        else None
+    )

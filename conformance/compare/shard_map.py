@@ -33,37 +33,47 @@ class Piece:
         return tensor.flatten()[self.reference_index]
 
 
-def _base(dtype: torch.dtype) -> int:
-    """Whole numbers up to this one are exact in the dtype."""
-    return round(2 / torch.finfo(dtype).eps)
+@dataclass(frozen=True)
+class Numbering:
+    """`rounded`: the digits come back from a scaling and its inverse, a few roundings off."""
 
+    dtype: torch.dtype
+    rounded: bool = False
 
-def digit_count(elements: int, dtype: torch.dtype) -> int:
-    return max(1, math.ceil(math.log(elements, _base(dtype))))
+    @property
+    def _base(self) -> int:
+        """Whole numbers up to 2 / eps are exact in the dtype."""
+        return round(2 / torch.finfo(self.dtype).eps) // (16 if self.rounded else 1)
 
+    def digit_count(self, elements: int) -> int:
+        return max(1, math.ceil(math.log(elements, self._base)))
 
-@torch.no_grad()
-def write_digit(weights: Mapping[str, Tensor], place: int, dtype: torch.dtype) -> None:
-    """Overwrites each element with a digit of its number, plus 1: zero is left to padding."""
-    start = 0
-    for weight in weights.values():
-        numbers = torch.arange(start, start + weight.numel()).view(weight.shape)
-        weight.copy_(numbers // _base(dtype) ** place % _base(dtype) + 1)
-        start += weight.numel()
+    @torch.no_grad()
+    def write_digit(self, weights: Mapping[str, Tensor], place: int) -> None:
+        """Overwrites each element with a digit of its number, plus 1: zero is left to padding."""
+        start = 0
+        for weight in weights.values():
+            numbers = torch.arange(start, start + weight.numel()).view(weight.shape)
+            weight.copy_(numbers // self._base**place % self._base + 1)
+            start += weight.numel()
 
-
-def read_numbers(digits: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """A flat tensor of each element's number, or UNKNOWN."""
-    numbers = torch.zeros(digits[0].numel(), dtype=torch.long)
-    known = torch.ones_like(numbers, dtype=torch.bool)
-    for place, marks in enumerate(digit.flatten().double() for digit in digits):
-        known &= (marks >= 1) & (marks <= _base(dtype)) & (marks == marks.round())
-        numbers += (marks.long() - 1) * _base(dtype) ** place
-    return numbers.masked_fill_(~known, UNKNOWN)
+    def read(self, digits: Sequence[Tensor]) -> Tensor:
+        """A flat tensor of each element's number, or UNKNOWN."""
+        numbers = torch.zeros(digits[0].numel(), dtype=torch.long)
+        known = torch.ones_like(numbers, dtype=torch.bool)
+        for place, marks in enumerate(digit.flatten().double().round() for digit in digits):
+            known &= (marks >= 1) & (marks <= self._base)
+            numbers += (marks.long() - 1) * self._base**place
+        return numbers.masked_fill_(~known, UNKNOWN)
 
 
 def find_pieces(
-    rank: int, name: str, values: Tensor, numbers: Tensor, reference: Mapping[str, Tensor]
+    rank: int,
+    name: str,
+    values: Tensor,
+    numbers: Tensor,
+    reference: Mapping[str, Tensor],
+    rounded: bool = False,
 ) -> Iterator[Piece]:
     """The pieces of one local tensor. An element counts only if its real value is the reference's too."""
     if not (numbers != UNKNOWN).any():
@@ -76,7 +86,9 @@ def find_pieces(
             continue
         mask = (numbers >= start) & (numbers < stop)
         index = numbers[mask] - start
-        same = values.flatten()[mask] == weight.detach().flatten()[index]
+        found, wanted = values.flatten()[mask], weight.detach().flatten()[index]
+        slack = 4 * torch.finfo(weight.dtype).eps
+        same = (found - wanted).abs() <= slack * wanted.abs() if rounded else found == wanted
         mask[mask.clone()] = same
         if same.any():
             yield Piece(rank, name, mask, reference_name, index[same].int())

@@ -1,11 +1,13 @@
 """Holds the ranks' tensors against the reference's, and words what is wrong."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from conformance.compare.bounds import Expected, constant_factor, distance
+from conformance.compare.bounds import Expected, constant_factor, distance, largest
 from conformance.compare.shard_map import Piece
 from conformance.findings import Failure, name_ranks
 
@@ -31,38 +33,65 @@ def compare_output(name: str, by_rank: Mapping[int, Tensor | None], expected: Ex
         raise Failure("value", name, wrong, "\n".join(lines))
 
 
-def compare_gradients(
+@dataclass(frozen=True)
+class Misfit:
+    """`details` is None where the ranks have no tensor at all."""
+
+    ranks: set[int]
+    details: Callable[[], list[str]] | None
+
+
+def misfits(
     by_rank: Sequence[Mapping[str, Tensor | None]],
     pieces: Mapping[str, list[Piece]],
-    gradients: Mapping[str, Expected],
-    during: str,
-) -> None:
-    """Every copy of every element must have the reference's gradient. `gradients` runs from the loss down."""
-    failures: list[tuple[str, set[int], list[str]]] = []
-    for name, expected in gradients.items():
+    by_weight: Mapping[str, Expected],
+    noun: str,
+) -> dict[str, Misfit]:
+    """For tensors laid out like the weights: every copy of every element must be the reference's."""
+    found = {}
+    for name, expected in by_weight.items():
         parts, absent = [], set()
         errors: dict[int, float] = {}
         for piece in pieces[name]:
             wanted = piece.of_reference(expected.value)
             local = by_rank[piece.rank].get(piece.local_name)
-            if local is None and wanted.any():
+            if local is None and largest(wanted) > expected.bound:
                 absent.add(piece.rank)
             part = torch.zeros_like(wanted) if local is None else piece.of_local(local)
             parts.append((piece.reference_index, part))
             errors[piece.rank] = max(errors.get(piece.rank, 0.0), distance(part, wanted))
-        wrong = absent or {rank for rank, error in errors.items() if error > expected.bound}
-        if wrong and failures:
-            failures.append((name, wrong, []))
-        elif absent:
-            failures.append((name, wrong, ["it has no gradient: it is frozen, or cut off from the loss"]))
-        elif wrong:
-            size = f"{expected.describe(max(errors.values()))}; the forward pass agrees"
-            failures.append((name, wrong, [size, *likely_cause(parts, expected, "gradients")]))
-    if failures:
-        name, wrong, details = failures[0]
-        lines = [f"first wrong gradient: {name}, on {name_ranks(wrong)}", *details]
-        lines.append(f"{len(failures)} of {len(gradients)} gradients are wrong, for {during}")
-        raise Failure("value", name, wrong, "\n".join(lines))
+        if absent:
+            found[name] = Misfit(absent, None)
+        elif wrong := {rank for rank, error in errors.items() if error > expected.bound}:
+            found[name] = Misfit(wrong, partial(_details, max(errors.values()), parts, expected, noun))
+    return found
+
+
+def gradient_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Failure:
+    """`wrong` runs from the loss downwards."""
+    name, first = next(iter(wrong.items()))
+    size, *causes = first.details() if first.details else ["it is missing: frozen, or cut off from the loss"]
+    lines = [
+        f"first wrong gradient: {name}, on {name_ranks(first.ranks)}",
+        f"{size}; the forward pass agrees",
+        *causes,
+    ]
+    lines.append(f"{len(wrong)} of {total} gradients are wrong, for {during}")
+    return Failure("value", name, first.ranks, "\n".join(lines))
+
+
+def update_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Failure:
+    name, first = next(iter(wrong.items()))
+    lines = [f"first wrong update: {name}, on {name_ranks(first.ranks)}"]
+    lines += first.details() if first.details else ["the parameter is gone"]
+    lines.append(f"{len(wrong)} of {total} parameters are wrong, after {during}")
+    return Failure("value", name, first.ranks, "\n".join(lines))
+
+
+def _details(
+    error: float, parts: Sequence[tuple[Tensor, Tensor]], expected: Expected, noun: str
+) -> list[str]:
+    return [expected.describe(error), *likely_cause(parts, expected, noun)]
 
 
 def likely_cause(parts: Sequence[tuple[Tensor, Tensor]], expected: Expected, noun: str) -> list[str]:

@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from conformance.compare.bounds import Expected, working_dtype
+from conformance.driving.routing import Routing
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.families.weights import cast_weights, draw, seeded, weights_of
@@ -18,6 +20,12 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 _NUDGED_PROBES = 2
+
+
+@dataclass
+class Expectations(Generic[Key]):
+    tensors: dict[Key, Expected]
+    routing: Routing
 
 
 def remembered(subject: Subject, key: Hashable, compute: Callable[[], Result]) -> Result:
@@ -36,32 +44,40 @@ def _results_of(subject: Subject) -> dict[Hashable, Any]:
 
 
 def exact_reference(subject: Subject) -> nn.Module:
-    return cast_weights(build_reference(subject), torch.float64)
+    return cast_weights(build_reference(subject), getattr(torch, subject.widest_dtype))
 
 
-def expect(subject: Subject, observe: Callable[[nn.Module], Mapping[Key, Tensor]]) -> dict[Key, Expected]:
-    dtype = getattr(torch, subject.dtype)
-    expected = {
-        key: Expected(value.double(), dtype) for key, value in observe(exact_reference(subject)).items()
-    }
+def expect(
+    subject: Subject, observe: Callable[[nn.Module], Mapping[Key, Tensor]], *, must_be_finite: bool = True
+) -> Expectations[Key]:
+    """Calls `observe` on the exact reference first, then on the rounded ones."""
+    dtype, routing = getattr(torch, subject.dtype), Routing()
+    with routing.recording():
+        exact = observe(exact_reference(subject))
+    expected = {key: Expected(value.double(), dtype) for key, value in exact.items()}
     for probe in _rounded_references(subject, working_dtype(dtype)):
-        for key, value in observe(probe).items():
+        with routing.following(working_dtype(dtype)):
+            rounded = observe(probe)
+        for key, value in rounded.items():
             if key in expected:
                 expected[key].add_probe(value)
     for key, tensor in expected.items():
-        if math.isinf(tensor.bound):  # under which anything would pass
-            raise Failure(
-                "crash", "the reference", (), f"the reference itself gives NaN or infinity for {key}"
-            )
-    return expected
+        if must_be_finite and math.isinf(tensor.bound):  # under which anything would pass
+            message = f"the reference itself gives NaN or infinity for {key}"
+            raise Failure("crash", "the reference", (), message)
+    return Expectations(expected, routing)
 
 
 def _rounded_references(subject: Subject, dtype: torch.dtype) -> Iterator[nn.Module]:
     """One that computes in `dtype`, then some whose weights each moved as rounding to `dtype` could."""
-    yield cast_weights(build_reference(subject), dtype)
-    for probe in range(_NUDGED_PROBES):
+    is_exact = dtype == getattr(torch, subject.widest_dtype)
+    if not is_exact:
+        yield cast_weights(build_reference(subject), dtype)
+    # Weights that are stored in `dtype` move only by a whole step.
+    step = torch.finfo(dtype).eps * (1 if is_exact else 0.5)
+    for probe in range(_NUDGED_PROBES + is_exact):
         model = exact_reference(subject)
         generator = seeded(subject.seed, "probe", probe)
         for weight in weights_of(model).values():
-            weight.data *= 1 + draw(weight.shape, generator).double() * torch.finfo(dtype).eps / 2
+            weight.data.addcmul_(weight.data, draw(weight.shape, generator).to(weight.dtype), value=step)
         yield model

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from conformance.compare.shard_map import Piece, find_pieces
-from conformance.driving import on_rank
-from conformance.driving.on_rank import LocalTensor
+from conformance.driving import local_state
+from conformance.driving.local_state import LocalTensor
 from conformance.driving.trial import Trial
 from conformance.families.reference import build_reference
 from conformance.families.weights import weights_of
@@ -23,12 +23,21 @@ class Holdings:
     by_rank: list[dict[str, LocalTensor]]
     pieces: dict[str, list[Piece]]
 
+    def require_no_strangers(self, gradients: list[dict[str, Tensor | None]]) -> None:
+        """A parameter that holds nothing of the reference, yet learns, makes this another model."""
+        mapped = {piece.local_name for pieces in self.pieces.values() for piece in pieces}
+        for rank, own in enumerate(gradients):
+            for name, gradient in own.items():
+                if name not in mapped and gradient is not None and gradient.any():
+                    message = f"{name} gets a gradient on rank {rank}, but the reference has no such weight"
+                    raise Failure("structure", name, [rank], message)
+
 
 def build_and_map(trial: Trial) -> Holdings:
     """Builds the port. Fails unless all of the reference is in it, since the rest would go unjudged."""
-    numbers = trial.pool.run(on_rank.element_numbers, trial.case)
+    numbers = trial.pool.run(local_state.element_numbers, trial.case)
     trial.build_port()
-    by_rank = trial.pool.run(on_rank.local_tensors)
+    by_rank = trial.pool.run(local_state.local_tensors)
     reference = build_reference(trial.case.subject)
     weights = weights_of(reference)
     pieces: dict[str, list[Piece]] = {name: [] for name in weights}
@@ -39,7 +48,7 @@ def build_and_map(trial: Trial) -> Holdings:
             if local.values is None:
                 on_meta[name].append(rank)
             elif own_numbers is not None and own_numbers.numel() == local.values.numel():
-                for piece in find_pieces(rank, name, local.values, own_numbers, weights):
+                for piece in find_pieces(rank, name, local.values, own_numbers, weights, local.rescaled):
                     pieces[piece.reference_name].append(piece)
     for name, ranks in on_meta.items():
         raise Failure("structure", name, ranks, f"{name} is left on the meta device, on {name_ranks(ranks)}")
@@ -57,5 +66,6 @@ def _require_held(name: str, weight: Tensor, pieces: list[Piece], ranks: range) 
         message = (
             f"no rank holds {int((~held).sum())} of the {weight.numel()} elements of {name}, "
             f"the first at {first}\nthe port dropped, changed or re-initialised them"
+            "; a port that scales them says so in rescaled_weights"
         )
         raise Failure("structure", name, ranks, message)

@@ -3,50 +3,31 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from conformance.compare.bounds import Expected
-from conformance.compare.verdicts import compare_gradients, compare_output
-from conformance.driving import on_rank
-from conformance.driving.expectations import expect, remembered
+from conformance.compare.verdicts import compare_output, gradient_failure, misfits
+from conformance.driving import local_state, on_rank
+from conformance.driving.expectations import Expectations, expect, remembered
 from conformance.driving.holdings import Holdings
+from conformance.driving.locating import Replay, locate_backward, locate_forward
+from conformance.driving.routing import Routing
+from conformance.driving.rows import Rows
+from conformance.driving.tensors import plain_copy
 from conformance.driving.trial import Trial
-from conformance.families.batches import IGNORED, Batch, make_batch
-from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
 from conformance.findings import Failure
 
-
-@dataclass(frozen=True)
-class Rows:
-    """One data shard's view of a subject's batches."""
-
-    subject: Subject
-    shard: int
-    shards: int
-
-    def batch(self, name: str) -> Batch:
-        return make_batch(self.subject, name, self.shard)
-
-    def loss(self, name: str, logits: Tensor) -> Tensor:
-        """Its mean over the shards is the mean over all their targets, however unequal the counts."""
-        targets = [make_batch(self.subject, name, shard).targets for shard in range(self.shards)]
-        counted = targets[self.shard] != IGNORED
-        total = F.cross_entropy(logits[counted].double(), targets[self.shard][counted], reduction="sum")
-        return total * self.shards / sum(int((own != IGNORED).sum()) for own in targets)
+# A data shard and an output's name, or None and a parameter's.
+Key = tuple[int | None, str]
 
 
 @dataclass(frozen=True)
 class Program:
     """`steps(model, rows, *batches)` returns named tensors, and may leave gradients.
 
-    `title` is for findings. A port need not show the `optional` tensors.
+    `title` is for findings. A port need not show the tensors whose names start with one of `optional`.
     """
 
     title: str
@@ -55,46 +36,62 @@ class Program:
     optional: tuple[str, ...] = ()
 
     def run(self, model: nn.Module, rows: Rows) -> dict[str, Tensor]:
-        outputs = self.steps(model, rows, *self.batches)
-        return {name: on_rank.plain_copy(tensor) for name, tensor in outputs.items()}
+        return {name: plain_copy(tensor) for name, tensor in self.steps(model, rows, *self.batches).items()}
+
+    def run_on_port(self) -> dict[str, Tensor]:
+        return self.run(on_rank.built().model, Rows.of_this_rank())
 
 
 def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> None:
     """On the port that is built. With `holdings`, the parameters' gradients are judged too."""
-    mesh = trial.case.mesh
-    by_rank = trial.pool.run(_run_on_port, program)
-    expected = _expect(trial.case.subject, mesh.data_shards, program)
-    outputs = [(shard, name) for shard, name in expected if shard is not None]
+    expected = _expect(trial.case.subject, trial.case.mesh.data_shards, program)
+    by_rank = trial.pool.run(_run_on_port, program, expected.routing)
+    outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
 
     def compare_outputs(of_backward_pass: bool) -> None:
         for shard, name in outputs:
-            if name.endswith(".grad") == of_backward_pass:
-                found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
-                if name in program.optional and all(tensor is None for tensor in found.values()):
-                    trial.notes.append(
-                        f"the port's output shows no {name}; they were judged through the logits"
-                    )
-                else:
-                    compare_output(name, found, expected[shard, name], program.title)
+            if name.endswith(".grad") != of_backward_pass:
+                continue
+            found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
+            if name.startswith(program.optional) and all(tensor is None for tensor in found.values()):
+                trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
+            else:
+                compare_output(name, found, expected.tensors[shard, name], program.title)
+                trial.relies_on(expected.tensors[shard, name])
 
-    compare_outputs(of_backward_pass=False)
+    try:
+        compare_outputs(of_backward_pass=False)
+    except Failure as failure:
+        raise locate_forward(trial, replay_of(trial, program, failure), failure) from None
     if holdings:
-        gradients = {name: tensor for (shard, name), tensor in expected.items() if shard is None}
-        compare_gradients(trial.pool.run(on_rank.take_gradients), holdings.pieces, gradients, program.title)
+        gradients = {name: tensor for (shard, name), tensor in expected.tensors.items() if shard is None}
+        found = trial.pool.run(local_state.take_gradients)
+        holdings.require_no_strangers(found)
+        wrong = misfits(found, holdings.pieces, gradients, "gradients")
+        if wrong:
+            first = gradient_failure(wrong, len(gradients), program.title)
+            right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
+            raise locate_backward(trial, replay_of(trial, program, first), first, right)
     compare_outputs(of_backward_pass=True)
 
 
-def _run_on_port(program: Program) -> dict[str, Tensor]:
-    built = on_rank.built()
-    return program.run(built.model, Rows(built.case.subject, built.shard, built.case.mesh.data_shards))
+def replay_of(trial: Trial, program: Program, failure: Failure) -> Replay:
+    mesh, rank = trial.case.mesh, failure.finding.ranks[0]
+    rows = Rows(trial.case.subject, mesh.data_shard(rank), mesh.data_shards)
+    return Replay(lambda reference: program.run(reference, rows), program.run_on_port, rank)
 
 
-def _expect(subject: Subject, shards: int, program: Program) -> dict[tuple[int | None, str], Expected]:
-    """By data shard and name. Under the shard None are the gradients, averaged over the shards."""
+def _run_on_port(program: Program, routing: Routing) -> dict[str, Tensor]:
+    with on_rank.following(routing):
+        return program.run_on_port()
 
-    def observe(model: nn.Module) -> dict[tuple[int | None, str], Tensor]:
-        seen: dict[tuple[int | None, str], Tensor] = {}
-        finished = _record_backward_order(model)
+
+def _expect(subject: Subject, shards: int, program: Program) -> Expectations[Key]:
+    """The gradients are averaged over the shards, and come in the order of the backward pass."""
+
+    def observe(model: nn.Module) -> dict[Key, Tensor]:
+        seen: dict[Key, Tensor] = {}
+        finished = record_backward_order(model)
         for shard in range(shards):
             outputs = program.run(model, Rows(subject, shard, shards))
             seen.update({(shard, name): tensor for name, tensor in outputs.items()})
@@ -110,7 +107,7 @@ def _expect(subject: Subject, shards: int, program: Program) -> dict[tuple[int |
     return remembered(subject, (shards, program), lambda: expect(subject, observe))
 
 
-def _record_backward_order(model: nn.Module) -> dict[str, None]:
+def record_backward_order(model: nn.Module) -> dict[str, None]:
     """Fills with the parameters' names as their gradients arrive, from the loss downwards."""
     finished: dict[str, None] = {}
     for name, parameter in model.named_parameters():
@@ -121,20 +118,3 @@ def _record_backward_order(model: nn.Module) -> dict[str, None]:
 
 def _note(finished: dict[str, None], name: str, parameter: Tensor) -> None:
     finished.setdefault(name)
-
-
-def call_model(model: nn.Module, rows: Rows, batch: Batch, **more: Any) -> SimpleNamespace:
-    """The model's `output`, with its `loss` (when given labels) or else its `logits` as whole tensors."""
-    output = model(**batch.inputs, **more)
-    name = "loss" if "labels" in more else "logits"
-    tensor = on_rank.whole(getattr(output, name, None))
-    shape = (
-        ()
-        if "labels" in more
-        else (*batch.real.shape, reference_config(rows.subject).get_text_config().vocab_size)
-    )
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        found = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
-        message = f"the output's .{name} {found}; it must be a whole tensor or a DTensor of shape {shape}"
-        raise Failure("structure", name, [dist.get_rank()] if dist.is_initialized() else [], message)
-    return SimpleNamespace(output=output, **{name: tensor})

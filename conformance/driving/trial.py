@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from conformance.cases import Case
+from conformance.compare.bounds import Expected
 from conformance.driving import on_rank
+from conformance.findings import Skip
 from conformance.ranks.pool import RankPool
 
 _IMPORT_SECONDS = 120
@@ -19,10 +21,23 @@ class Trial:
 
     def __post_init__(self) -> None:
         patience = max(self.case.timeout, _IMPORT_SECONDS)
-        self.port_is_library = self.pool.run(on_rank.is_library, self.case.port, timeout=patience)[0]
+        described = self.pool.run(on_rank.describe_port, self.case.port, timeout=patience)
+        self.port_is_library, self.hooks = described[0]
+        self._bounds_are_telling: list[bool] = []
 
     def build_port(self) -> None:
         self.pool.run(on_rank.build, self.case)
 
     def ranks_of_shard(self, shard: int) -> list[int]:
         return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]
+
+    def relies_on(self, output: Expected) -> None:
+        self._bounds_are_telling.append(output.bound < output.scale or not output.scale)
+
+    def require_telling_bounds(self) -> None:
+        """A bound as large as its tensor would let zeros pass."""
+        reason = f"in {self.case.subject.dtype}, rounding alone moves the reference too far to judge"
+        if self._bounds_are_telling and not any(self._bounds_are_telling):
+            raise Skip(f"{reason} anything")
+        if not all(self._bounds_are_telling):
+            self.notes.append(f"{reason} some outputs")

@@ -1,20 +1,31 @@
 """Batches with the conditions that real faults need. Each data shard gets rows of its own."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance.families.reference import reference_config
+from conformance.families.reference import has_experts, reference_config
 from conformance.families.subject import Subject
 from conformance.families.weights import draw, seeded
+from conformance.importing import load_object
 
 IGNORED = -100
 _ROWS = 4
 # The unmasked batch is long enough to hold every token of a small vocabulary.
-_LENGTHS = {"unmasked": 28, "left-padded": 12, "right-padded": 16, "packed": 20, "prompts": 8}
+_LENGTHS = {
+    "unmasked": 28,
+    "left-padded": 12,
+    "right-padded": 16,
+    "packed": 20,
+    "prompts": 8,
+    "one-token": 4,
+    "one-token prompts": 1,
+}
+_USERS_BATCHES = ("first", "second")
 
 # Each row's images, as (height, width) in the blocks of patches that make one decoder token.
 ImageSet = tuple[tuple[tuple[int, int], ...], ...]
@@ -23,36 +34,49 @@ IMAGE_SETS: dict[str, ImageSet] = {
     "one image": ((), ((2, 3),)),
     "two images": (((1, 1),), ((3, 2),)),
     "mixed images": (((1, 2), (5, 3), (1, 1)), (), ((2, 2), (1, 3), (3, 1))),
+    "a video": (((3, 3),), ()),
 }
 
 
 @dataclass
 class Batch:
-    """`real` marks the positions that are no padding. `targets` has a class for some of them."""
+    """`real` marks the positions that are no padding. A language model's have `targets` for some of them."""
 
     inputs: dict[str, Any]
-    real: Tensor
-    targets: Tensor
+    real: Tensor | None
+    targets: Tensor | None
 
     @property
-    def labels(self) -> Tensor:
+    def labels(self) -> Tensor | None:
         """For `labels=`, which the model shifts. A pad's prediction of the first real token is left out."""
-        return self.targets.roll(1, dims=1)
+        return None if self.targets is None else self.targets.roll(1, dims=1)
+
+    @property
+    def pixels(self) -> Tensor | None:
+        return self.inputs.get("pixel_values", self.inputs.get("pixel_values_videos"))
+
+    def at_real_positions(self, tensor: Tensor) -> Tensor:
+        fits = self.real is not None and tensor.shape[: self.real.ndim] == self.real.shape
+        return tensor[self.real] if fits else tensor
 
 
 def batch_names(subject: Subject) -> list[str]:
-    return ["unmasked", "left-padded", "right-padded", "packed"] + [
-        "mixed images"
-    ] * subject.family.sees_images
+    if subject.family.batch_builder:
+        return list(_USERS_BATCHES)
+    names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
+    return names + ["mixed images"] * subject.family.sees_images
 
 
 def make_batch(subject: Subject, name: str, shard: int) -> Batch:
     generator = seeded(subject.seed, name, shard)
+    if builder := subject.family.batch_builder:
+        return _users_batch(subject, load_object(builder)(_USERS_BATCHES.index(name), generator))
     config = reference_config(subject)
     if name in IMAGE_SETS:
         # Every other data shard goes without, as a rank with only text does.
         images = IMAGE_SETS["no image" if shard % 2 and name == "one image" else name]
         inputs = _with_images(subject, config, images, generator)
+        inputs = _as_video(config, inputs) if name == "a video" else inputs
     else:
         inputs = _text(subject, config, name, generator)
     ids = inputs["input_ids"]
@@ -63,12 +87,37 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
     return Batch(inputs, real, targets.masked_fill(~counted, IGNORED))
 
 
+def _users_batch(subject: Subject, made: Any) -> Batch:
+    if not isinstance(made, Mapping):
+        raise TypeError(f"the batch builder returned {type(made).__name__}, not a dict of keyword arguments")
+    inputs, mask = dict(made), made.get("attention_mask")
+    for key, value in inputs.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            inputs[key] = value.to(getattr(torch, subject.dtype))
+    return Batch(inputs, mask.bool() if isinstance(mask, Tensor) else None, None)
+
+
+def _as_video(config: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The batch's one image, cut across into three frames."""
+    ids, kinds = inputs["input_ids"], inputs["mm_token_type_ids"]
+    _, height, width = inputs["image_grid_thw"][0].tolist()
+    return {
+        "input_ids": ids.masked_fill(kinds.bool(), config.video_token_id),
+        "attention_mask": inputs["attention_mask"],
+        "mm_token_type_ids": 2 * kinds,
+        "pixel_values_videos": inputs["pixel_values"],
+        "video_grid_thw": torch.tensor([[3, height // 3, width]]),
+    }
+
+
 def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) -> dict[str, Any]:
     length = _LENGTHS[name] + subject.variant.odd_lengths
     ids = _token_ids(config, (_ROWS, length), generator)
     positions = torch.arange(length).expand(_ROWS, -1)
-    if name == "unmasked":
+    if name in ("unmasked", "one-token prompts"):
         return {"input_ids": ids}
+    if name == "one-token":  # every position is routed alike, and most experts get nothing
+        return {"input_ids": ids[:1, :1].repeat(ids.shape)}
     if name == "packed":
         starts = torch.tensor([[3, 11], [1, length - 1], [length // 2, length // 2], [0, 0]])
         positions = positions - (starts[:, None, :] * (positions[..., None] >= starts[:, None, :])).amax(-1)

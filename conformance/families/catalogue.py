@@ -36,6 +36,7 @@ def _sizes(name: str | None = None, **fields: Any) -> Variant:
     return replace(_switch(name, **fields), about_sizes=True)
 
 
+_YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 8192}
 _TIED = _switch(tie_word_embeddings=True)
 _HEAD_DIM = _switch(head_dim=12)
 _ATTENTION_BIAS = _switch(attention_bias=True)
@@ -44,6 +45,12 @@ _EVERY_DECODER = (
     BASE,
     _TIED,
     _switch(pad_token_id=61),
+    # Values that a port may have hard-coded, or left out.
+    _switch(
+        "rope_parameters+rms_norm_eps",
+        rms_norm_eps=0.05,
+        **{f"rope_parameters.{key}": value for key, value in _YARN.items()},
+    ),
     Variant("sequence_length", odd_lengths=True),
     _sizes("num_key_value_heads", num_key_value_heads=1),
     # At tp=4, pairs of ranks share a key/value head.
@@ -53,6 +60,20 @@ _EVERY_DECODER = (
     _sizes("num_attention_heads_6", num_attention_heads=6, num_key_value_heads=3, hidden_size=48),
     _sizes(vocab_size=97),
     _sizes(intermediate_size=83),
+)
+_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "router_aux_loss_coef": 0.1,
+}
+_EVERY_MOE = (
+    *(variant for variant in _EVERY_DECODER if variant.name != "intermediate_size"),
+    _HEAD_DIM,
+    _switch(norm_topk_prob=True),
+    _switch(mlp_only_layers=[0]),
+    _sizes(num_experts=7),
+    _sizes(moe_intermediate_size=27),
 )
 
 
@@ -72,6 +93,22 @@ _FAMILIES = (
         "qwen3",
         as_fields({**_DECODER, "head_dim": 8}),
         (*_EVERY_DECODER, _HEAD_DIM, _WINDOW, _ATTENTION_BIAS),
+        groups=("qwen",),
+    ),
+    Family(
+        "qwen2_moe",
+        as_fields({**_DECODER, **_EXPERTS, "shared_expert_intermediate_size": 40}),
+        (*_EVERY_MOE, _WINDOW, _switch(qkv_bias=False), _sizes(shared_expert_intermediate_size=43)),
+        groups=("qwen",),
+    ),
+    Family(
+        "qwen3_moe",
+        as_fields({**_DECODER, **_EXPERTS}),
+        (
+            *_EVERY_MOE,
+            _ATTENTION_BIAS,
+            _switch("use_sliding_window", use_sliding_window=True, sliding_window=5),
+        ),
         groups=("qwen",),
     ),
     Family(

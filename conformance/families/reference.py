@@ -12,13 +12,20 @@ from torch import nn
 
 from conformance.families.subject import Fields, Subject
 from conformance.families.weights import cast_weights, randomise
+from conformance.importing import load_object
 
 _RANDOM_AT_RUN_TIME = re.compile(r"dropout|pdrop|layerdrop|jitter")
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_EXPERT_COUNT = re.compile(r"(^n|num)_(\w+_)?experts$")
+# The default experts raise in float64.
+_EXPERTS = {"experts_implementation": "eager"}
 
 
 @functools.lru_cache(maxsize=1)
 def reference_config(subject: Subject) -> Any:
     """Shared; don't change it."""
+    if subject.family.reference_builder:
+        return _small_reference(subject).config
     if subject.checkpoint:
         values = transformers.PreTrainedConfig.get_config_dict(subject.checkpoint)[0]
         values.pop("model_type")
@@ -37,23 +44,54 @@ def build_reference(subject: Subject) -> nn.Module:
     if not subject.checkpoint:
         return copy.deepcopy(_small_reference(subject))
     config = copy.deepcopy(reference_config(subject))
-    return _auto_class(subject).from_pretrained(subject.checkpoint, config=config, dtype=subject.dtype)
+    model, loaded = _auto_class(subject).from_pretrained(
+        subject.checkpoint, config=config, dtype=subject.dtype, output_loading_info=True, **_EXPERTS
+    )
+    if missing := sorted(loaded["missing_keys"]):  # which would be drawn anew for each copy
+        raise ValueError(f"it lacks weights of {type(model).__name__}, such as {missing[0]}")
+    return model
 
 
 def count_weights(subject: Subject) -> int:
+    if subject.family.reference_builder:  # a user's code need not run on the meta device
+        return sum(weight.numel() for weight in _small_reference(subject).parameters())
     with torch.device("meta"):
         return sum(weight.numel() for weight in _from_config(subject).parameters())
 
 
+def has_experts(subject: Subject) -> bool:
+    fields = reference_config(subject).get_text_config().to_dict()
+    return any(
+        _EXPERT_COUNT.search(name) and isinstance(count, int) and count > 1 for name, count in fields.items()
+    )
+
+
+def auxiliary_loss_options(subject: Subject) -> dict[str, bool]:
+    """What turns the routers' load-balancing loss on."""
+    has_it = has_experts(subject) and hasattr(
+        reference_config(subject).get_text_config(), "router_aux_loss_coef"
+    )
+    return {"output_router_logits": True} if has_it else {}
+
+
 @functools.lru_cache(maxsize=1)
 def _small_reference(subject: Subject) -> nn.Module:
-    model = _from_config(subject)
+    if builder := subject.family.reference_builder:
+        with torch.random.fork_rng():
+            torch.manual_seed(subject.seed)  # for state that isn't a weight
+            model = load_object(builder)(**_with_fields({}, subject.variant.fields + subject.overrides))
+        for module in model.modules():
+            if isinstance(module, _DROPOUTS):
+                module.p = 0.0
+    else:
+        model = _from_config(subject)
     randomise(model, subject.seed)
     return cast_weights(model, getattr(torch, subject.dtype)).eval()
 
 
 def _from_config(subject: Subject) -> nn.Module:
-    return _auto_class(subject).from_config(copy.deepcopy(reference_config(subject)), dtype=subject.dtype)
+    config = copy.deepcopy(reference_config(subject))
+    return _auto_class(subject).from_config(config, dtype=subject.dtype, **_EXPERTS)
 
 
 def _auto_class(subject: Subject) -> Any:
@@ -73,14 +111,16 @@ def _with_fields(values: dict[str, Any], fields: Fields) -> dict[str, Any]:
 
 def _check_known(config: Any, overrides: Fields) -> None:
     """A config takes any keyword, so a misspelt field would switch nothing and pass."""
-    for key, _ in overrides:
+    for key, value in overrides:
+        if _RANDOM_AT_RUN_TIME.search(key) and json.loads(value):
+            raise ValueError(f"{key} stays off, since two runs with it would differ")
         owner = config
         for name in key.split("."):
             if not isinstance(owner, transformers.PreTrainedConfig):
                 break
             # Several models read head_dim although their config doesn't declare it.
             if not hasattr(owner, name) and name != "head_dim":
-                raise ValueError(f"--hp-config {key}: {type(owner).__name__} has no field {name!r}")
+                raise ValueError(f"{type(owner).__name__} has no field {name!r}")
             owner = getattr(owner, name, None)
 
 

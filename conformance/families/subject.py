@@ -27,6 +27,8 @@ BASE = Variant("base", about_sizes=True)
 
 @dataclass(frozen=True)
 class Family:
+    """A user's family has its builders as `path.py:name`. One that can't be judged has a `skip_reason`."""
+
     name: str
     fields: Fields = ()
     variants: tuple[Variant, ...] = (BASE,)
@@ -34,6 +36,9 @@ class Family:
     sees_images: bool = False
     meshes: tuple[str, ...] = ("tp=2", "tp=4")
     full_level_meshes: tuple[str, ...] = ("tp=3",)
+    reference_builder: str | None = None
+    batch_builder: str | None = None
+    skip_reason: str | None = None
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.
@@ -50,3 +55,5 @@ class Subject:
     checkpoint: str | None = None
     dtype: str = "float64"
     seed: int = 0
+    # What the exact reference computes in. Some models give NaN in float64.
+    widest_dtype: str = "float64"

@@ -2,7 +2,12 @@
 
 import pytest
 
+from conformance.plugin import hookspecs
 from conformance.plugin.options import add_options, is_asked_for
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -14,8 +19,9 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if not config.getoption("hp_list"):
         return None
     from conformance.plugin.listing import listing
+    from conformance.plugin.request import Request
 
-    print(listing(config))
+    print(listing(Request.of(config)))
     return 0
 
 

@@ -1,32 +1,51 @@
 """The pytest process's handle on the judge. Torch is imported only on the other side."""
 
-from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import Any
 
-from conformance.cases import Case
+from conformance.cases import CHECKS, Case
+from conformance.families.catalogue import FAMILIES
 from conformance.findings import Finding, Outcome
-from conformance.ranks.launcher import Launcher, Server
+from conformance.ranks.launcher import Server
 from conformance.ranks.worker import Died, Returned, Worker
+
+_PRELOAD = [
+    "conformance.judge",
+    *(f"conformance.checks.{check}" for check in CHECKS),
+    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+]
+
+
+class JudgeFailed(Exception):
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
 
 
 class JudgeProcess:
-    """Starts with the first case, so that collecting, and an xdist controller, start nothing."""
+    """Starts with the first call, so that collecting, and an xdist controller, mostly start nothing."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
-        self._preload = preload
+    def __init__(self) -> None:
         self._running: tuple[Server, Worker] | None = None
 
     def judge(self, case: Case) -> Outcome:
-        if self._running is None:
-            server = Server(self._preload)
-            self._running = server, server.launcher.launch()
-        server, worker = self._running
+        server, worker = self._started()
         try:
-            reply = worker.call(_judge, case, server.launcher)
+            outcome = self.ask("conformance.judge:judge", case, server.launcher)
+        except JudgeFailed as failed:
+            return Outcome("failed", Finding("crash", "the judge", (), str(failed)), output=failed.output)
+        outcome.output += worker.new_output()
+        return outcome
+
+    def ask(self, function: str, *args: Any) -> Any:
+        """Calls `package.module:function` in the judge's process."""
+        server, worker = self._started()
+        try:
+            reply = worker.call(_call, function, args)
         except BaseException:  # Ctrl-C, or a plugin's timeout: the late reply must not reach another case
             self.close()
             raise
         if isinstance(reply, Returned):
-            reply.value.output += worker.new_output()
             return reply.value
         how = (
             f"{reply.how}; is the machine out of memory?"
@@ -35,9 +54,7 @@ class JudgeProcess:
         )
         output = server.log() + worker.new_output()
         self.close()
-        return Outcome(
-            "failed", Finding("crash", "the judge", (), f"the judge's process {how}"), output=output
-        )
+        raise JudgeFailed(f"the judge's process {how}", output)
 
     def close(self) -> None:
         if self._running:
@@ -46,8 +63,12 @@ class JudgeProcess:
             worker.close()
             server.close()
 
+    def _started(self) -> tuple[Server, Worker]:
+        if self._running is None:
+            server = Server(_PRELOAD)
+            self._running = server, server.launcher.launch()
+        return self._running
 
-def _judge(case: Case, launcher: Launcher) -> Outcome:
-    from conformance.judge import judge
 
-    return judge(case, launcher)
+def _call(function: str, args: tuple[Any, ...]) -> Any:
+    return resolve_name(function)(*args)

@@ -1,7 +1,6 @@
 """The command-line options and their ini twins."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -14,30 +13,19 @@ class Option:
     help: str
     repeatable: bool = False
 
-    def values(self, config: pytest.Config) -> list[str]:
-        """From the command line, or else from the ini file."""
-        typed = config.getoption(self.flag) or config.getini(self.ini)
-        return [typed] if isinstance(typed, str) and typed else list(typed)
-
-    def value(self, config: pytest.Config) -> str | None:
-        return next(reversed(self.values(config)), None)
-
-    def names(self, config: pytest.Config) -> list[str]:
-        return [name.strip() for value in self.values(config) for name in value.split(",")]
-
-    def path(self, config: pytest.Config, text: str) -> Path:
-        """A path in an ini file starts at that file, wherever pytest was started."""
-        from_ini = config.inipath is not None and not config.getoption(self.flag)
-        start = config.inipath.parent if config.inipath and from_ini else config.invocation_params.dir
-        return (start / Path(text).expanduser()).resolve()
-
     def error(self, value: str, problem: object) -> pytest.UsageError:
         return pytest.UsageError(f"{self.flag} {value}: {problem}")
 
 
-FAMILY = Option("--hp-family", "hp_families", "NAME", "a family, a group such as qwen, or all", True)
+FAMILY = Option(
+    "--hp-family", "hp_families", "NAME", "a family, a group, all, or any causal-LM model_type", True
+)
 PORT = Option(
-    "--hp-port", "hp_ports", "SPEC", "hyper_parallel (default), package.module:name or file.py:name", True
+    "--hp-port",
+    "hp_ports",
+    "SPEC",
+    "hyper_parallel (default), transformers, package.module:name or file.py:name",
+    True,
 )
 MESH = Option("--hp-mesh", "hp_meshes", "MESH", "a mesh such as tp=2 (default: the family's own)", True)
 CHECK = Option("--hp-check", "hp_checks", "A,B", "only these checks (default: all that apply)", True)
@@ -53,8 +41,11 @@ SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and dra
 TIMEOUT = Option("--hp-timeout", "hp_timeout", "S", "the longest a rank may wait for another (default: 60)")
 RULES = Option("--hp-rules", "hp_rules", "WHOSE", "the layout rules to judge: hyper_parallel or torch")
 SNAPSHOTS = Option("--hp-snapshots", "hp_snapshots", "DIR", "compare with the snapshots in this folder")
+KNOWN_FAILURES = Option(
+    "--hp-known-failures", "hp_known_failures", "FILE", "the cases that are expected to fail"
+)
 REPORT = Option("--hp-report", "hp_report", "DIR", "write report.json into this folder")
-_OPTIONS = (
+OPTIONS = (
     FAMILY,
     PORT,
     MESH,
@@ -69,13 +60,14 @@ _OPTIONS = (
     TIMEOUT,
     RULES,
     SNAPSHOTS,
+    KNOWN_FAILURES,
     REPORT,
 )
 
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("conformance", "parallel ports against their references")
-    for option in _OPTIONS:
+    for option in OPTIONS:
         described = f"{option.help}; repeatable" if option.repeatable else option.help
         group.addoption(option.flag, action="append", metavar=option.metavar, help=described)
         if option.repeatable:
@@ -89,4 +81,4 @@ def add_options(parser: pytest.Parser) -> None:
 
 def is_asked_for(config: pytest.Config) -> bool:
     """The ini keys only give defaults: they must not turn a project's plain test run into ours."""
-    return any(config.getoption(flag) for flag in ["--hp-strict", *(option.flag for option in _OPTIONS)])
+    return any(config.getoption(flag) for flag in ["--hp-strict", *(option.flag for option in OPTIONS)])

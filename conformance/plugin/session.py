@@ -1,7 +1,7 @@
 """Collects the cases and runs each as a pytest test."""
 
+import pickle
 import sys
-import textwrap
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
@@ -11,25 +11,31 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 
 from conformance.cases import Case
-from conformance.families.catalogue import FAMILIES
 from conformance.findings import Finding, Outcome
 from conformance.plugin import options
 from conformance.plugin.judge_process import JudgeProcess
+from conformance.plugin.known_failures import KnownFailure
+from conformance.plugin.request import Request
 from conformance.plugin.rerun import rerun_line
 from conformance.plugin.selection import select_cases
 from conformance.plugin.settings import Settings, read_settings
 from conformance.plugin.snapshots import compare_snapshot, snapshot_path
 from conformance.plugin.summary import RECORD, Summary
-from conformance.report.records import case_record
+from conformance.report.records import case_record, failure_text
 
 RUNNER = "conformance-runner"
+_SETTINGS = "hp_settings"
 _SUITE = Path(__file__).with_name("suite.py")
 _OUTCOME = pytest.StashKey[Outcome]()
 
 
 def start(config: pytest.Config) -> None:
-    settings = read_settings(config)
-    config.pluginmanager.register(CaseRunner(config, settings), RUNNER)
+    request, judge = Request.of(config), JudgeProcess()
+    config.add_cleanup(judge.close)
+    # An xdist worker takes the controller's, so that families are discovered once.
+    handed_over = getattr(config, "workerinput", {}).get(_SETTINGS)
+    settings = pickle.loads(handed_over) if handed_over else read_settings(request, judge)
+    config.pluginmanager.register(CaseRunner(request, settings, judge), RUNNER)
     config.pluginmanager.register(Summary(config, settings), "conformance-summary")
     # The project's own tests run too only where the command line names them.
     named = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
@@ -38,22 +44,20 @@ def start(config: pytest.Config) -> None:
 
 
 class CaseRunner:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config = config
+    def __init__(self, request: Request, settings: Settings, judge: JudgeProcess) -> None:
+        self._request = request
         self._settings = settings
         self._cases = select_cases(settings)
-        modules = ["conformance.judge", *sorted({f"conformance.checks.{case.check}" for case in self._cases})]
-        known = [family.name for family in settings.families if family.name in FAMILIES]
-        self._judge = JudgeProcess(
-            modules + [f"transformers.models.{name}.modeling_{name}" for name in known]
-        )
+        self._judge = judge
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_SETTINGS] = pickle.dumps(self._settings)
+        self.close()
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "hp_case" in metafunc.fixturenames:
             metafunc.parametrize("hp_case", self._cases, ids=[case.id for case in self._cases])
-
-    def pytest_unconfigure(self) -> None:
-        self.close()
 
     def close(self) -> None:
         self._judge.close()
@@ -62,10 +66,10 @@ class CaseRunner:
         outcome = item.stash[_OUTCOME] = self._settle(case, self._judge.judge(case), snapshot)
         sys.stdout.write(outcome.output)
         if outcome.finding:
-            details = f"{outcome.finding.message}\nrerun: {rerun_line(self._config, case)}"
-            pytest.fail(
-                f"FAILED {' / '.join(case.coordinates)}\n{textwrap.indent(details, '  ')}", pytrace=False
-            )
+            if known := self._known(case, outcome):
+                headline = outcome.finding.message.partition("\n")[0]
+                pytest.xfail(f"{known[0].reason}: {headline}".removeprefix(": "))
+            pytest.fail(failure_text(case, outcome.finding, rerun_line(self._request, case)), pytrace=False)
         if outcome.status != "passed":
             pytest.skip(f"{outcome.status}: {outcome.reason}")
 
@@ -76,13 +80,18 @@ class CaseRunner:
         case = getattr(getattr(item, "callspec", None), "params", {}).get("hp_case")
         if case and (report.when == "call" or (report.when == "setup" and not report.passed)):
             outcome = item.stash.get(_OUTCOME, None) or _outcome_from_elsewhere(report)
-            record = case_record(case, outcome, report.duration, rerun_line(self._config, case))
+            record = case_record(case, outcome, report.duration, rerun_line(self._request, case))
             if report.skipped and hasattr(report, "wasxfail"):
                 record.update(status="xfailed", finding=None, reason=report.wasxfail)
+                record["known_failure_lines"] = [entry.line for entry in self._known(case, outcome)]
             setattr(report, RECORD, record)
             if outcome.finding and (crash := getattr(report.longrepr, "reprcrash", None)):
                 crash.message = outcome.finding.message  # for the one-line summary
         return report
+
+    def _known(self, case: Case, outcome: Outcome) -> list[KnownFailure]:
+        where = outcome.finding.where if outcome.finding else ""
+        return [entry for entry in self._settings.known_failures if entry.explains(case.id, where)]
 
     def _settle(self, case: Case, outcome: Outcome, snapshot: SnapshotAssertion) -> Outcome:
         """Only a case that passed live meets its snapshot, so --snapshot-update can't bless a wrong port."""
@@ -92,7 +101,7 @@ class CaseRunner:
                 "structure", case.port.as_typed, (), f"refused under --hp-strict: {outcome.reason}"
             )
         elif outcome.status == "passed" and outcome.facts is not None and self._settings.snapshots:
-            path = snapshot_path(self._settings.snapshots, case, options.MODEL.value(self._config))
+            path = snapshot_path(self._settings.snapshots, case, self._request.value(options.MODEL))
             finding = compare_snapshot(snapshot, path, outcome.facts)
         return replace(outcome, status="failed", finding=finding) if finding else outcome
 

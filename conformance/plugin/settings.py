@@ -1,11 +1,9 @@
 """Reads the options. Every mistake in them is a usage error, raised before any rank starts."""
 
-import difflib
 import importlib.util
 import json
 import math
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,13 +11,17 @@ from typing import TypeVar
 
 import pytest
 
-from conformance.cases import CHECKS, LIBRARY_PORT, PortSpec
-from conformance.families.catalogue import FAMILIES
-from conformance.families.subject import EVERY_RULE, Family, Fields
+from conformance.cases import CHECKS, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
+from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Variant
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin import options
 from conformance.plugin.checkpoints import find_checkpoint
+from conformance.plugin.family_names import named_families
+from conformance.plugin.judge_process import JudgeFailed, JudgeProcess
+from conformance.plugin.known_failures import KnownFailure, read_known_failures
+from conformance.plugin.names import one_of
 from conformance.plugin.options import Option
+from conformance.plugin.request import Request
 
 Value = TypeVar("Value")
 
@@ -42,78 +44,101 @@ class Settings:
     rules: str
     strict: bool
     snapshots: Path | None
+    known_failures: list[KnownFailure]
     report: Path | None
 
+    def subject(self, family: Family, variant: Variant) -> Subject:
+        return Subject(family, variant, self.overrides, self.checkpoint, self.dtype, self.seed)
 
-def read_settings(config: pytest.Config) -> Settings:
-    checkpoint, families = _checkpoint_and_families(config)
+
+def read_settings(request: Request, judge: JudgeProcess) -> Settings:
+    try:
+        settings = _read(request, judge)
+        _try_out(request, settings, judge)
+    except JudgeFailed as failed:
+        raise pytest.UsageError(f"{failed}\n{failed.output}") from None
+    return settings
+
+
+def _read(request: Request, judge: JudgeProcess) -> Settings:
+    def choice(option: Option, *choices: str) -> str:
+        return one_of(option, request.value(option) or choices[0], choices)
+
+    # The families come last, since they may have to wait for torch.
+    meshes = [_parsed(options.MESH, text, parse_mesh) for text in request.values(options.MESH)]
+    ports = [_port(request, text) for text in request.values(options.PORT) or [LIBRARY_PORT]]
+    checkpoint, families = _checkpoint_and_families(request, judge)
     variants = dict.fromkeys(variant.name for family in families for variant in family.variants)
+    for text in (text for family in families for text in family.meshes):
+        _parsed(options.MESH, text, parse_mesh)
     return Settings(
         families=families,
-        ports=list(
-            dict.fromkeys(_port(config, text) for text in options.PORT.values(config) or [LIBRARY_PORT])
-        ),
-        meshes=list(
-            dict.fromkeys(_parsed(options.MESH, text, parse_mesh) for text in options.MESH.values(config))
-        ),
-        checks=[_one_of(options.CHECK, name, CHECKS) for name in options.CHECK.names(config)],
-        variants=[_one_of(options.VARIANT, name, variants) for name in options.VARIANT.names(config)],
-        overrides=tuple(_parsed(options.CONFIG, text, _field) for text in options.CONFIG.values(config)),
+        ports=list(dict.fromkeys(ports)),
+        meshes=list(dict.fromkeys(meshes)),
+        checks=[one_of(options.CHECK, name, CHECKS) for name in request.names(options.CHECK)],
+        variants=[one_of(options.VARIANT, name, variants) for name in request.names(options.VARIANT)],
+        overrides=tuple(_parsed(options.CONFIG, text, _field) for text in request.values(options.CONFIG)),
         checkpoint=checkpoint,
-        level=_one_of(options.LEVEL, options.LEVEL.value(config) or "quick", ("quick", "full")),
-        dtype=_one_of(
-            options.DTYPE, options.DTYPE.value(config) or "float64", ("float64", "float32", "bfloat16")
-        ),
-        seed=_parsed(options.SEED, options.SEED.value(config) or "0", _seed),
-        timeout=_parsed(options.TIMEOUT, options.TIMEOUT.value(config) or "60", _seconds),
-        rules=_one_of(options.RULES, options.RULES.value(config) or LIBRARY_PORT, (LIBRARY_PORT, "torch")),
-        strict=config.getoption("--hp-strict") or config.getini("hp_strict"),
-        snapshots=_folder(config, options.SNAPSHOTS),
-        report=_folder(config, options.REPORT),
+        level=choice(options.LEVEL, "quick", "full"),
+        dtype=choice(options.DTYPE, "float64", "float32", "bfloat16"),
+        seed=_parsed(options.SEED, request.value(options.SEED) or "0", _seed),
+        timeout=_parsed(options.TIMEOUT, request.value(options.TIMEOUT) or "60", _seconds),
+        rules=choice(options.RULES, LIBRARY_PORT, "torch"),
+        strict=request.strict,
+        snapshots=_folder(request, options.SNAPSHOTS),
+        known_failures=_known_failures(request),
+        report=_folder(request, options.REPORT),
     )
 
 
-def named_families(config: pytest.Config) -> list[Family]:
-    choices = {name: [family] for name, family in FAMILIES.items()} | {
-        "all": [*FAMILIES.values(), EVERY_RULE]
-    }
-    for family in FAMILIES.values():
-        for group in family.groups:
-            choices.setdefault(group, []).append(family)
-    names = [_one_of(options.FAMILY, name, choices) for name in options.FAMILY.names(config)]
-    return list(dict.fromkeys(family for name in names for family in choices[name]))
+def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
+    """The user's recipe, checkpoint, config fields and builders: only torch can tell whether they work."""
+    recipes = [port.recipe for port in settings.ports if port.recipe]
+    if options.RECIPE in request.typed and not recipes:
+        raise options.RECIPE.error(
+            request.values(options.RECIPE)[-1], f"only the {LIBRARY_PORT} port takes a recipe"
+        )
+    for recipe in recipes:
+        if problem := judge.ask("conformance.enquiries:recipe_problem", recipe):
+            raise options.RECIPE.error(request.values(options.RECIPE)[-1], problem)
+    for family in settings.families:
+        is_users = settings.checkpoint or settings.overrides or family.reference_builder
+        if is_users and family != EVERY_RULE and not family.skip_reason:
+            subject = settings.subject(family, family.variants[0])
+            if problem := judge.ask("conformance.enquiries:reference_problem", subject):
+                given = [
+                    f"{o.flag} {text}" for o in (options.MODEL, options.CONFIG) for text in request.values(o)
+                ]
+                raise pytest.UsageError(
+                    f"{' '.join(given) or family.name}: the reference can't be built: {problem}"
+                )
 
 
-def _checkpoint_and_families(config: pytest.Config) -> tuple[str | None, list[Family]]:
-    typed = options.MODEL.value(config)
+def _checkpoint_and_families(request: Request, judge: JudgeProcess) -> tuple[str | None, list[Family]]:
+    typed = request.value(options.MODEL)
     if typed is None:
-        if families := named_families(config):
+        if families := named_families(request, judge):
             return None, families
         raise pytest.UsageError(
             "say what to judge, with --hp-family or --hp-model; --hp-list shows the families"
         )
     checkpoint, family = _parsed(
-        options.MODEL, typed, lambda text: find_checkpoint(text, options.MODEL.path(config, text))
+        options.MODEL, typed, lambda text: find_checkpoint(text, request.path(options.MODEL, text))
     )
-    if config.getoption(options.FAMILY.flag) and family.name not in [
-        named.name for named in named_families(config)
+    if options.FAMILY in request.typed and family.name not in [
+        named.name for named in named_families(request, judge)
     ]:
         raise options.MODEL.error(typed, f"it is a {family.name} model, which --hp-family does not name")
     return checkpoint, [family]
 
 
-def _one_of(option: Option, typed: str, choices: Collection[str]) -> str:
-    def bare(name: str) -> str:
-        return re.sub(r"[-_.]", "", name.lower())
-
-    by_bare_name = {bare(choice): choice for choice in choices}
-    if bare(typed) in by_bare_name:
-        return by_bare_name[bare(typed)]
-    nearest = difflib.get_close_matches(bare(typed), by_bare_name, n=1)
-    hint = f"did you mean {by_bare_name[nearest[0]]}? " if nearest else ""
-    raise option.error(
-        typed, f"unknown name; {hint}the choices are {', '.join(choices)}".replace("? the", "? The")
-    )
+def _known_failures(request: Request) -> list[KnownFailure]:
+    if (text := request.value(options.KNOWN_FAILURES)) is None:
+        return []
+    try:
+        return read_known_failures(request.path(options.KNOWN_FAILURES, text))
+    except (OSError, UnicodeError) as error:
+        raise options.KNOWN_FAILURES.error(text, f"it can't be read as UTF-8 text: {error}") from None
 
 
 def _parsed(option: Option, text: str, parse: Callable[[str], Value]) -> Value:
@@ -145,31 +170,35 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _folder(config: pytest.Config, option: Option) -> Path | None:
-    if (text := option.value(config)) is None:
+def _folder(request: Request, option: Option) -> Path | None:
+    if (text := request.value(option)) is None:
         return None
-    folder = option.path(config, text)
+    folder = request.path(option, text)
     if folder.exists() and not folder.is_dir():
         raise option.error(text, "it is a file, not a folder")
     return folder
 
 
-def _port(config: pytest.Config, text: str) -> PortSpec:
+def _port(request: Request, text: str) -> PortSpec:
     if text == LIBRARY_PORT:
-        recipe = options.RECIPE.value(config)
-        if recipe and not options.RECIPE.path(config, recipe).is_file():
+        recipe = request.value(options.RECIPE)
+        if recipe and not request.path(options.RECIPE, recipe).is_file():
             raise options.RECIPE.error(recipe, "there is no such file")
-        return PortSpec(text, text, str(options.RECIPE.path(config, recipe)) if recipe else None)
+        return PortSpec(text, text, str(request.path(options.RECIPE, recipe)) if recipe else None)
+    if text == TRANSFORMERS_PORT:
+        return PortSpec(text, text)
     source, _, name = text.rpartition(":")
     if not source or not name:
-        raise options.PORT.error(text, f"write {LIBRARY_PORT}, package.module:name or path/file.py:name")
+        raise options.PORT.error(
+            text, f"write {LIBRARY_PORT}, {TRANSFORMERS_PORT}, package.module:name or path/file.py:name"
+        )
     if source.endswith(".py"):
-        if not (path := options.PORT.path(config, source)).is_file():
+        if not (path := request.path(options.PORT, source)).is_file():
             raise options.PORT.error(text, f"there is no file {path}")
         return PortSpec(text, f"{path}:{name}")
     # Only the top package is looked up: going deeper would run the port's code in this process.
     package = source.partition(".")[0]
-    here = [str(config.invocation_params.dir)]
+    here = [str(request.folder)]
     if not package.isidentifier() or not (
         PathFinder.find_spec(package, here) or importlib.util.find_spec(package)
     ):

@@ -38,12 +38,13 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._has_the_last_word:
             return
-        if not self._judged_something() and session.exitstatus == pytest.ExitCode.OK:
+        is_red = not self._judged_something() or (self._settings.strict and self._stale())
+        if is_red and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._settings.report:
             ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
             complete = ran_to_the_end and not session.shouldfail and not session.shouldstop
-            write_report(self._settings.report, self._records, complete=complete)
+            write_report(self._settings.report, self._records, complete=complete, stale=self._stale())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._has_the_last_word:
@@ -54,6 +55,10 @@ class Summary:
 
     def _judged_something(self) -> bool:
         return any(record["status"] in ("passed", "failed") for record in self._records)
+
+    def _stale(self) -> list[str]:
+        entries = self._settings.known_failures
+        return [f"line {entry.line}: {entry.cases}" for entry in entries if entry.is_stale(self._records)]
 
     def _lines(self) -> list[str]:
         by_family: dict[str, Counter[str]] = {}
@@ -71,6 +76,7 @@ class Summary:
             for title, counts in by_family.items()
         ]
         lines += [f"{remark} ({count} x)" for remark, count in remarks.items()]
+        lines += [f"STALE known failure, which passes now: {entry}" for entry in self._stale()]
         if not self._judged_something():
             lines.append("no case passed or failed, so this run shows nothing and fails")
         if not self._settings.snapshots:

@@ -5,11 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from conformance.cases import LIBRARY_PORT, PortSpec
+from conformance.cases import LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.findings import Failure, Refusal
 from conformance.importing import load_object
 from conformance.ports.contract import Port
 from conformance.ports.library import LibraryPort
+
+_TRANSFORMERS = "conformance.ports.transformers_port:TransformersPort"
 
 
 class _FunctionPort(Port):
@@ -21,7 +23,7 @@ class _FunctionPort(Port):
 def load_port(spec: PortSpec) -> Port:
     if spec.target == LIBRARY_PORT:
         return LibraryPort(spec.recipe)
-    found = load_object(spec.target)
+    found = load_object(_TRANSFORMERS if spec.target == TRANSFORMERS_PORT else spec.target)
     if isinstance(found, type) and issubclass(found, Port):
         return found()
     if isinstance(found, Port):
@@ -31,13 +33,13 @@ def load_port(spec: PortSpec) -> Port:
     raise Failure("crash", spec.as_typed, (), f"{spec.as_typed} is neither a function nor a conformance.Port")
 
 
-def call_build(port: Port, model: Any, mesh: Any, options: dict[str, int]) -> Any:
+def call_builder(builder: Callable[..., Any], source: Any, mesh: Any, options: dict[str, int]) -> Any:
     for name, value in options.items():
         try:
-            inspect.signature(port.build).bind_partial(**{name: value})
+            inspect.signature(builder).bind_partial(**{name: value})
         except TypeError:
             raise Refusal(f"the port takes no {name} argument") from None
     try:
-        return port.build(model, mesh, **options)
+        return builder(source, mesh, **options)
     except NotImplementedError as error:
         raise Refusal(str(error) or "the port raised NotImplementedError") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from conformance.findings import Failure, name_ranks
-from conformance.ranks.journal import Disagreement
+from conformance.ranks.journal import Disagreement, read_journal
 from conformance.ranks.worker import Died, Raised, Reply, Worker, is_harness_file
 
 _TORCH_FOLDER = Path(torch.__file__).parent
@@ -28,16 +28,22 @@ def explain_errors(
         lines = [f"rank {rank} {reply.how}{_at(stacks[rank])}" for rank, reply in dead.items()]
         if mismatch:
             return Failure("crash", mismatch.where, mismatch.ranks, "\n".join([mismatch.message, *lines]))
-        return Failure("crash", _innermost(stacks[min(dead)]) or name_ranks(dead), dead, "\n".join(lines))
+        last = read_journal(workers[min(dead)].files.path("calls"))[-1:]
+        lines += [f"its last collective: {call}" for call in last]
+        where = _innermost(stacks[min(dead)]) or name_ranks(dead)
+        died_in_it = last and last[0].caller == where
+        return Failure("crash", (died_in_it and last[0].place.name) or where, dead, "\n".join(lines))
     first = min(raised.values(), key=lambda reply: (reply.verdict is not None, reply.at))
     if first.verdict:
         return first.verdict
     ranks = [rank for rank, reply in raised.items() if reply.summary == first.summary]
     frames = _own_frames(list(first.frames)) or list(first.frames)
     lines = [f"{name_ranks(ranks)} raised {first.summary}", *map(_quote, frames[-_FRAMES_SHOWN:])]
+    if first.place.name:
+        lines.insert(1, str(first.place).strip())
     if mismatch:
-        lines.append(mismatch.message)
-    return Failure("crash", _innermost(frames), ranks, "\n".join(lines))
+        return Failure("crash", mismatch.where, ranks, "\n".join([*lines, mismatch.message]))
+    return Failure("crash", first.place.name or _innermost(frames), ranks, "\n".join(lines))
 
 
 def explain_hang(
@@ -53,9 +59,13 @@ def explain_hang(
     ]
     headline = f"gave up after {seconds:.0f} s"
     if disagreement:
-        message = "\n".join([f"{headline}: {disagreement.message}", *lines])
+        message = "\n".join([disagreement.message, *lines, headline])
         return Failure("hang", disagreement.where, disagreement.ranks, message)
-    where = _innermost(stacks[busy[0]]) or name_ranks(busy)
+    last = {rank: call for rank in busy for call in read_journal(workers[rank].files.path("calls"))[-1:]}
+    waiting = {rank: call for rank, call in last.items() if call.caller == _innermost(stacks[rank])}
+    lines += [f"rank {rank} waits in {call}" for rank, call in waiting.items()]
+    where = next((call.place.name for call in waiting.values()), "")
+    where = where or _innermost(stacks[busy[0]]) or name_ranks(busy)
     return Failure("hang", where, busy, "\n".join([headline, *lines]))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from conformance.ranks import whereabouts
 from conformance.ranks.journal import Call
 
 # torch has no public hook on collectives. These c10d operators lie under all of them, DDP's included.
@@ -35,7 +36,8 @@ _OPERATORS = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
-_SAME_SIZE_ON_ALL_MEMBERS = ("all_reduce", "broadcast", "reduce")
+# The argument that must be of one size on all members.
+_PAYLOAD_AT = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 
 # Kernels stay registered only while their library lives.
@@ -69,16 +71,27 @@ def _keep_journal(journal_fd: int) -> None:
 def _journaled(operator: Any, op: str, journal_fd: int) -> Callable[..., Any]:
     def record_and_run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-        payload = ""
-        if op in _SAME_SIZE_ON_ALL_MEMBERS and not args[0][0].is_sparse:
-            dtype = str(args[0][0].dtype).removeprefix("torch.")
-            payload = f"{sum(tensor.numel() for tensor in args[0])} x {dtype}"
-        call = Call(group.group_name, dist.get_process_group_ranks(group), op, payload, _caller())
+        payload = _describe(args[_PAYLOAD_AT[op]]) if op in _PAYLOAD_AT else ""
+        call = Call(
+            group.group_name,
+            dist.get_process_group_ranks(group),
+            op,
+            payload,
+            _caller(),
+            whereabouts.current(),
+        )
         os.write(journal_fd, call.to_line())
         # This lets go of the GIL. gloo's threads need it to free tensors, while they lock the queue.
         return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 
     return record_and_run
+
+
+def _describe(payload: torch.Tensor | list[torch.Tensor]) -> str:
+    tensors = [payload] if isinstance(payload, torch.Tensor) else payload
+    if not tensors or tensors[0].is_sparse:
+        return ""
+    return f"{sum(tensor.numel() for tensor in tensors)} x {str(tensors[0].dtype).removeprefix('torch.')}"
 
 
 def _caller() -> str:

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from conformance.findings import name_ranks
+from conformance.ranks.whereabouts import Place
 
 POINT_TO_POINT = ("send", "recv")
 
@@ -19,12 +20,15 @@ class Call:
     op: str
     payload: str
     caller: str
+    place: Place
 
     def to_line(self) -> bytes:
         return json.dumps(astuple(self)).encode() + b"\n"
 
     def __str__(self) -> str:
-        return f"{self.op}{f' of {self.payload}' if self.payload else ''}, called at {self.caller}"
+        return (
+            f"{self.op}{f' of {self.payload}' if self.payload else ''}{self.place}, called at {self.caller}"
+        )
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Disagreement:
 
 def read_journal(path: Path) -> list[Call]:
     *whole_lines, _ = path.read_bytes().split(b"\n")
-    return [Call(*json.loads(line)) for line in whole_lines]
+    return [Call(*call[:5], Place(*call[5])) for call in map(json.loads, whole_lines)]  # type: ignore[call-arg]
 
 
 def find_disagreement(journals: list[list[Call]]) -> Disagreement | None:
@@ -54,20 +58,31 @@ def find_disagreement(journals: list[list[Call]]) -> Disagreement | None:
 
 
 def _in_group(members: tuple[int, ...], calls: dict[int, list[Call]]) -> Disagreement | None:
+    # Calls of one kind and size pair up even when a rank has skipped one. Then their places differ.
+    parted = None
     for turn in range(max(map(len, calls.values()))):
         made = {rank: calls[rank][turn] for rank in members if turn < len(calls[rank])}
         absent = [rank for rank in members if rank not in made]
         certain = len({(call.op, call.payload) for call in made.values()}) > 1
         if not certain and not absent:
+            parted = parted or (made if len({call.place for call in made.values()}) > 1 else None)
             continue
-        callers = defaultdict(list)
-        for rank, call in made.items():
-            callers[str(call)].append(rank)
-        lines = [f"{name_ranks(ranks)}: {call}" for call, ranks in callers.items()]
-        where = next(iter(made.values())).caller
+        headline = f"{name_ranks(absent or made)} never joined a collective"
         if certain:
             headline = f"{name_ranks(made)} made different collective calls at the same turn"
-            return Disagreement(True, list(made), where, "\n".join([headline, *lines]))
-        headline = f"{name_ranks(absent)} never joined a collective"
-        return Disagreement(False, absent, where, "\n".join([headline, *lines]))
+        lines = [headline, *_by_call(made)]
+        if parted:
+            lines += ["earlier, calls from different modules were paired", *_by_call(parted)]
+        # The rank that is ahead has skipped the call of the one behind.
+        first = min((parted or made).values(), key=lambda call: call.place.order)
+        return Disagreement(
+            certain, list(made) if certain else absent, first.place.name or first.caller, "\n".join(lines)
+        )
     return None
+
+
+def _by_call(made: dict[int, Call]) -> list[str]:
+    callers = defaultdict(list)
+    for rank, call in made.items():
+        callers[str(call)].append(rank)
+    return [f"{name_ranks(ranks)}: {call}" for call, ranks in callers.items()]

@@ -102,16 +102,18 @@ class RankPool:
                     break
             elif arrived or (sizes != journal_sizes and now - started < _CALL_LIMIT * timeout):
                 journal_sizes, progressed = sizes, now
-            elif now - progressed > timeout:
+            elif now - progressed > min(timeout, _GRACE_SECONDS):
                 self._raise_if_hung(busy, now - progressed, timeout)
         return replies
 
     def _raise_if_hung(self, busy: list[int], stalled: float, timeout: float) -> None:
         journals = self._journals()
         disagreement = find_disagreement(journals)
+        # A rank that has finished will not join any more, so there is nothing to wait for.
+        is_certain = disagreement and (disagreement.certain or set(disagreement.ranks) - set(busy))
         awaits_a_peer = any(journals[rank] and journals[rank][-1].op in POINT_TO_POINT for rank in busy)
-        one_is_left_behind = len(busy) < self.world_size
-        if disagreement or awaits_a_peer or one_is_left_behind or stalled > _SILENCE_LIMIT * timeout:
+        one_waits = disagreement or awaits_a_peer or len(busy) < self.world_size
+        if is_certain or stalled > (1 if one_waits else _SILENCE_LIMIT) * timeout:
             raise explain_hang(self._workers, busy, disagreement, stalled)
 
     def _journals(self) -> list[list[Call]]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.findings import Failure, Refusal, Skip
+from conformance.ranks import whereabouts
 
 _OUTPUT_LIMIT_BYTES = 8000
 _HARNESS_FOLDER = str(Path(__file__).parents[1])
@@ -47,6 +48,7 @@ class Raised:
     summary: str
     frames: traceback.StackSummary
     verdict: Failure | Refusal | Skip | None
+    place: whereabouts.Place
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,8 @@ def _answer(request: bytes) -> bytes:
         if verdict is None:
             traceback.print_exc()
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return pickle.dumps(Raised(raised_at, summary, traceback.extract_tb(error.__traceback__), verdict))
+        frames = traceback.extract_tb(error.__traceback__)
+        return pickle.dumps(Raised(raised_at, summary, frames, verdict, whereabouts.current()))
 
 
 def serve(connection_fd: int, files: WorkerFiles) -> None:

@@ -2,13 +2,15 @@
 
 import json
 import os
+import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from conformance.cases import Case
-from conformance.findings import Outcome
+from conformance.findings import Finding, Outcome
 
 SCHEMA = 1
 
@@ -27,14 +29,23 @@ def case_record(case: Case, outcome: Outcome, seconds: float, rerun: str) -> dic
         "finding": finding and {**asdict(finding), "ranks": list(finding.ranks), "rerun": rerun},
         "reason": outcome.reason,
         "notes": outcome.notes,
+        "known_failure_lines": [],
     }
 
 
-def write_report(folder: Path, records: list[dict[str, Any]], *, complete: bool) -> None:
+def failure_text(case: Case, finding: Finding, rerun: str) -> str:
+    details = f"{finding.message}\nrerun: {rerun}" if rerun else finding.message
+    return f"FAILED {' / '.join(case.coordinates)}\n{textwrap.indent(details, '  ')}"
+
+
+def write_report(
+    folder: Path, records: list[dict[str, Any]], *, complete: bool, stale: Sequence[str] = ()
+) -> None:
     report = {
         "schema": SCHEMA,
         "versions": {name: version(name) for name in ("torch", "transformers", "hyper-parallel")},
         "complete": complete,
+        "stale_known_failures": list(stale),
         "cases": sorted(records, key=lambda record: record["id"]),
     }
     draft = folder / f"report.json.{os.getpid()}"

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.utils.hooks import RemovableHandle
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,6 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh, uses: Uses, *, from_fir
                 whole.detach(), mesh, [use.placement], src_data_rank=0 if from_first_rank else None
             )
             parameter = nn.Parameter(shards)
-            if use.partial_gradient:
-                parameter.register_hook(_sum_if_partial)
             parameter.requires_grad = whole.requires_grad
             distributed[original] = parameter
         setattr(module, name, distributed[original])
@@ -108,9 +107,16 @@ class _LocalView:
 
     def __init__(self, uses: dict[str, Use]) -> None:
         self._uses = uses
+        self._sum_hooks: dict[str, RemovableHandle] = {}
 
     def show(self, module: nn.Module, args: Any) -> None:
         self.hide(module)  # an interrupted call skips its hooks
+        for name, use in self._uses.items():
+            # Anew for each call, because `module.to` and `deepcopy` drop a parameter's hooks.
+            if use.partial_gradient and torch.is_grad_enabled() and getattr(module, name).requires_grad:
+                if name in self._sum_hooks:
+                    self._sum_hooks[name].remove()
+                self._sum_hooks[name] = getattr(module, name).register_hook(_sum_if_partial)
         vars(module).update({name: use.local(getattr(module, name)) for name, use in self._uses.items()})
 
     def hide(self, module: nn.Module, *_: Any) -> None:

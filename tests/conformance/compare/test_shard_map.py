@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from conformance.compare.shard_map import digit_count, find_pieces, read_numbers, write_digit
+from conformance.compare.shard_map import Numbering, find_pieces
 
 
 def rearranged(weights):
@@ -14,12 +14,12 @@ def test_fused_transposed_padded_weights_are_traced_even_when_values_repeat(dtyp
     shapes = {"a": (30, 20), "b": (10, 20)}
     reference = {name: torch.ones(shape, dtype=dtype) for name, shape in shapes.items()}
     digits = []
-    for place in range(digit_count(800, dtype)):
+    for place in range(Numbering(dtype).digit_count(800)):
         marked = {name: weight.clone() for name, weight in reference.items()}
-        write_digit(marked, place, dtype)
+        Numbering(dtype).write_digit(marked, place)
         digits.append(rearranged(marked))
 
-    pieces = list(find_pieces(0, "fused", rearranged(reference), read_numbers(digits, dtype), reference))
+    pieces = list(find_pieces(0, "fused", rearranged(reference), Numbering(dtype).read(digits), reference))
 
     gradients = {"a": torch.arange(600.0).view(30, 20), "b": -torch.arange(200.0).view(10, 20)}
     assert [(piece.reference_name, len(piece.reference_index)) for piece in pieces] == [

@@ -1,0 +1,84 @@
+"""The comparison as one call, for a test of the user's own."""
+
+import atexit
+import functools
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance.families.registry import Family, as_data, registered_families
+from conformance.importing import target_of
+from conformance.plugin import options
+from conformance.plugin.judge_process import JudgeProcess
+from conformance.plugin.request import Request
+from conformance.plugin.rerun import rerun_line
+from conformance.plugin.selection import select_cases
+from conformance.plugin.settings import read_settings
+from conformance.report.records import case_record, failure_text
+
+
+def assert_conforms(
+    port: str | Callable[..., Any],
+    family: str | Family,
+    *,
+    mesh: str | Iterable[str] = (),
+    checks: str | Iterable[str] = (),
+    variants: str | Iterable[str] = (),
+    config: Mapping[str, Any] | None = None,
+    dtype: str = "float64",
+    seed: int = 0,
+    timeout: float = 60,
+) -> list[dict[str, Any]]:
+    """Judges `port` as `pytest --hp-family` does, and returns the cases in the form of report.json.
+
+    `port` is a spec, or a function or `Port` class at the top level of a file. Raises AssertionError at the
+    first case that fails, or if none passes, and ValueError for a bad argument.
+    """
+    __tracebackhide__ = True
+    own = [] if isinstance(family, str) else [as_data(family)]
+    typed = {
+        options.PORT: [port if isinstance(port, str) else target_of(port)],
+        options.FAMILY: [family if isinstance(family, str) else family.name],
+        options.MESH: _as_list(mesh),
+        options.CHECK: _as_list(checks),
+        options.VARIANT: _as_list(variants),
+        options.CONFIG: [f"{key}={json.dumps(value)}" for key, value in (config or {}).items()],
+        options.DTYPE: [dtype],
+        options.SEED: [str(seed)],
+        options.TIMEOUT: [str(timeout)],
+    }
+    request = Request(typed, Path.cwd(), registered_families([]) + own)
+    try:
+        cases = select_cases(read_settings(request, _judge()))
+    except pytest.UsageError as error:
+        raise ValueError(str(error)) from None
+    records = []
+    for case in cases:
+        started, outcome = time.monotonic(), _judge().judge(case)
+        # The command line knows no family that was only passed here.
+        rerun = "" if own else rerun_line(request, case)
+        print(outcome.output, end="")
+        if outcome.finding:
+            raise AssertionError(failure_text(case, outcome.finding, rerun))
+        records.append(case_record(case, outcome, time.monotonic() - started, rerun))
+    if not any(record["status"] == "passed" for record in records):
+        raise AssertionError(
+            f"no case was judged; the first was {records[0]['status']}: {records[0]['reason']}"
+        )
+    return records
+
+
+def _as_list(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+@functools.cache
+def _judge() -> JudgeProcess:
+    """One for the process, so that only the first call pays for importing torch."""
+    judge = JudgeProcess()
+    atexit.register(judge.close)
+    return judge

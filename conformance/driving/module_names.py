@@ -1,0 +1,30 @@
+"""The reference's name for each module of a port, however the port wraps or replaces them."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+# Each module, and its name. A wrapper and what it wraps may share one.
+Names = dict[nn.Module, str]
+
+
+def own_names(model: nn.Module) -> Names:
+    return {module: name for name, module in model.named_modules()}
+
+
+def reference_names(port: nn.Module, original: Mapping[nn.Module, str]) -> Names:
+    """`original` is `own_names` of the reference's copy, from before the port changed it.
+
+    A module that survives keeps its name. A new one takes the name of the place that it is in.
+    """
+    known, names = set(original.values()), {port: ""}
+
+    def visit(module: nn.Module, name: str) -> None:
+        for attribute, child in module.named_children():
+            place = original.get(child, f"{name}.{attribute}".lstrip("."))
+            if place in known:
+                names.setdefault(child, place)
+            visit(child, place if place in known else name)
+
+    visit(port, "")
+    return names

@@ -1,0 +1,44 @@
+"""An adopter's list of the cases that are known to fail. Users keep these files, so the format only grows."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    """`cases` is a pattern for ids, and `where` one for the finding's place."""
+
+    line: int
+    cases: str
+    where: str
+    reason: str
+
+    def covers(self, case_id: str) -> bool:
+        return _matches(self.cases, case_id)
+
+    def explains(self, case_id: str, where: str) -> bool:
+        return self.covers(case_id) and _matches(self.where, where)
+
+    def is_stale(self, records: list[dict[str, Any]]) -> bool:
+        """Some of its cases ran and passed, and it explained none."""
+        own = [record for record in records if self.covers(record["id"])]
+        explained = any(self.line in record["known_failure_lines"] for record in own)
+        return not explained and any(record["status"] == "passed" for record in own)
+
+
+def read_known_failures(path: Path) -> list[KnownFailure]:
+    """Each line is `CASES [@ WHERE] [# reason]`."""
+    entries = []
+    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
+        entry, _, reason = f" {line}".replace("\t", " ").partition(" #")
+        cases, _, where = (part.strip() for part in entry.partition(" @ "))
+        if cases:
+            entries.append(KnownFailure(number, cases, where or "*", reason.strip()))
+    return entries
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """Only `*` is special, since ids hold paths."""
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text) is not None
