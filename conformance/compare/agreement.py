@@ -47,14 +47,14 @@ def agreement(
         return Agreement(Fit.UNKNOWN)
     if not wrong:
         return Agreement(Fit.AGREES)
-    for teams in teamings:
-        sums = _sums(found, teams)
-        if sums and _wrong_ranks(sums, reference, expected.bound * len(teams[0])) == []:
-            return Agreement(Fit.PARTIAL, tuple(found))
     first, *others = found.values()
     alike = all(
         other.shape == first.shape and other.nan_to_num().equal(first.nan_to_num()) for other in others
     )
+    for teams in () if alike else teamings:  # equal parts are a wrong factor
+        sums = _sums(found, teams)
+        if sums and _wrong_ranks(sums, reference, expected.bound * len(teams[0])) == []:
+            return Agreement(Fit.PARTIAL, tuple(found))
     return Agreement(Fit.WRONG, tuple(wrong), _details(found, expected, defined), alike)
 
 

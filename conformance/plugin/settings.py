@@ -100,7 +100,7 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
         )
     for recipe in recipes:
         if problem := judge.ask("conformance.enquiries:recipe_problem", recipe):
-            raise options.RECIPE.error(request.values(options.RECIPE)[-1], problem)
+            raise options.RECIPE.error(request.values(options.RECIPE)[-1], " ".join(problem.split()))
     for family in settings.families:
         is_users = settings.checkpoint or settings.overrides or family.reference_builder
         if is_users and family != EVERY_RULE and not family.skip_reason:

@@ -2,14 +2,16 @@ import shutil
 import subprocess
 import sys
 
+from hyper_parallel.models import builtin_recipes
 from tests.running import ROOT, run_pytest
 
-CHECKS = {"inventory", "forward", "backward", "generation", "layout", "encoder"}
+CHECKS = {"inventory", "forward", "backward", "step", "generation", "sampling", "layout", "encoder"}
 
 
 def assert_all_passed(run):
     assert run.code == 0, run.output
-    assert {case["status"] for case in run.cases} == {"passed"}
+    for case in run.cases:
+        assert case["status"] == ("passed" if case["family"] in builtin_recipes() else "refused")
 
 
 def test_every_family_passes_and_matches_its_snapshots():

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.running import run_pytest
+from tests.models import small_model
+from tests.running import ROOT, run_pytest
 
 NO_HEAVY_IMPORT = """
 import sys
@@ -40,6 +41,12 @@ def collected(run):
         ("--hp-family llama --hp-check encoder", "no case is left"),
         ("--hp-model ./absent", "there is no folder"),
         ("--hp-model .", "no config.json"),
+        ("--hp-family qwen3 --hp-config num_hiden_layers=1", "has no field 'num_hiden_layers'"),
+        ("--hp-family qwen3 --hp-config attention_dropout=0.5", "stays off"),
+        ("--hp-family qwen3 --hp-recipe conftest.py", "recipe="),
+        ("--hp-family qwen3 --hp-recipe conftest.py --hp-port transformers", "only the hyper_parallel port"),
+        ("--hp-family qwen3 --hp-known-failures absent.txt", "can't be read"),
+        (f"--hp-model {ROOT}/fixtures/model_folders/lfs_shards", "Git LFS pointer"),
         ("--hp-mesh tp=2", "say what to judge"),
     ],
 )
@@ -48,6 +55,14 @@ def test_bad_input_is_a_short_usage_error(project, arguments, message):
     assert run.code == pytest.ExitCode.USAGE_ERROR
     assert message in run.output
     assert len(run.output.strip().splitlines()) <= 3
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_refused(project):
+    model = small_model()
+    model.save_pretrained(project / "model", state_dict={"lm_head.weight": model.lm_head.weight})
+    run = run_pytest("--hp-model model", cwd=project)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert "it lacks weights" in run.output
 
 
 def test_an_unrelated_run_imports_no_torch(project):
@@ -95,6 +110,6 @@ def test_list_shows_families_variants_meshes_and_checks(project):
 
 def test_released_options_stay(project):
     released = "family port mesh check variant config model recipe level dtype"
-    released += " seed timeout snapshots report strict list"
+    released += " seed timeout snapshots report strict list rules known"
     shown = set(re.findall(r"--hp-(\w+)", run_pytest("--help", cwd=project, report=False).output))
     assert shown >= set(released.split())

@@ -1,0 +1,14 @@
+import torch
+
+from conformance.driving.routing import Routing
+
+
+def test_only_a_near_tie_follows_the_reference():
+    routing = Routing()
+    with routing.recording():
+        torch.tensor([[0.5, 0.4999999, 0.1]]).topk(1)
+    with routing.following(torch.float32):
+        values, chosen = torch.topk(torch.tensor([[0.4999999, 0.5, 0.1], [0.499, 0.5, 0.1]]), 1, dim=-1)
+    assert chosen.tolist() == [[0], [1]]
+    assert values.equal(torch.tensor([[0.4999999], [0.5]]))
+    assert torch.tensor([0.4999999, 0.5, 0.1]).topk(1).indices.item() == 1
