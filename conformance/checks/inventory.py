@@ -7,9 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from conformance.compare.bounds import Expected, distance
 from conformance.driving import on_rank
 from conformance.driving.holdings import Holdings, build_and_map
+from conformance.driving.precision import in_float32
 from conformance.driving.trial import Trial
+from conformance.families.reference import build_reference
+from conformance.families.subject import Subject
 from conformance.families.weights import weights_of
 from conformance.findings import Failure, name_ranks
 from hyper_parallel.tools.model_integration.structure_inventory import build_model_inventory, diff_inventories
@@ -20,7 +24,7 @@ def run(trial: Trial) -> dict[str, Any]:
     _check_no_strange_values(holdings)
     _check_declared_replicas(holdings)
     _check_ties(holdings)
-    _check_other_buffers(holdings, trial.pool.run(_module_types))
+    _check_other_buffers(holdings, trial.case.subject, trial.pool.run(_module_types))
     if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
@@ -100,7 +104,7 @@ def _check_ties(holdings: Holdings) -> None:
             raise Failure("structure", names[-1], ranks, message)
 
 
-def _check_other_buffers(holdings: Holdings, module_types: list[dict[str, str]]) -> None:
+def _check_other_buffers(holdings: Holdings, subject: Subject, module_types: list[dict[str, str]]) -> None:
     """Those that are no weights, such as rotary tables. One may go only together with its module."""
     weights = weights_of(holdings.reference)
     for name, buffer in holdings.reference.named_buffers():
@@ -115,17 +119,24 @@ def _check_other_buffers(holdings: Holdings, module_types: list[dict[str, str]])
                 if local is None and types[module] == owner_type:
                     lost.append(rank)
                 elif local is not None and local.values is not None:
-                    is_whole = local.values.shape == buffer.shape
-                    if not (
-                        _same(local.values, buffer) if is_whole else torch.isin(local.values, buffer).all()
-                    ):
-                        changed.append(rank)
+                    changed += [] if _is_the_buffer(local.values, buffer, name, subject) else [rank]
         if lost:
             raise Failure("structure", name, lost, f"the buffer {name} is gone on {name_ranks(lost)}")
         if changed:
             raise Failure(
                 "value", name, changed, f"the buffer {name} is not the reference's on {name_ranks(changed)}"
             )
+
+
+def _is_the_buffer(found: torch.Tensor, buffer: torch.Tensor, name: str, subject: Subject) -> bool:
+    if found.shape != buffer.shape:
+        return bool(torch.isin(found, buffer).all())
+    if _same(found, buffer) or not buffer.is_floating_point():
+        return _same(found, buffer)
+    # transformers computes such a table in float32 or float64, depending on how the model is loaded.
+    expected = Expected(buffer.double(), torch.float32)
+    expected.add_probe(build_reference(in_float32(subject)).get_buffer(name))
+    return distance(found, buffer) <= expected.bound
 
 
 def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 
 from conformance.plugin import hookspecs
-from conformance.plugin.options import add_options, is_asked_for
+from conformance.plugin.options import add_options, is_asked_for, with_paths_attached
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -16,6 +16,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    # pytest picks its root folder and ini file before it knows our options, and takes a path after one
+    # for a test's. The project's ini file would be passed over without a word.
+    typed = config.invocation_params
+    attached = with_paths_attached(typed.args)
+    if len(attached) < len(typed.args) and config.rootpath != typed.dir:
+        return pytest.main(attached, list(typed.plugins or ()))
     if not config.getoption("hp_list"):
         return None
     from conformance.plugin.listing import listing

@@ -1,6 +1,9 @@
 """The command-line options and their ini twins."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import pytest
 
@@ -77,6 +80,17 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--hp-strict", action="store_true", help="a refused case fails")
     parser.addini("hp_strict", "a refused case fails", type="bool")
     group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")
+
+
+def with_paths_attached(args: Sequence[str]) -> list[str]:
+    """Writes `--hp-report DIR` as `--hp-report=DIR`, wherever the value is an existing path."""
+    flags, words = {option.flag for option in OPTIONS}, list(args[:1])
+    for previous, word in pairwise(args):
+        if previous in flags and os.path.exists(word):  # noqa: PTH110  (Path.exists raises on long text)
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def is_asked_for(config: pytest.Config) -> bool:

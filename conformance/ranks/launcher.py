@@ -18,6 +18,8 @@ from pathlib import Path
 from conformance.ranks.worker import Worker, WorkerFiles
 
 _ON_LINUX = sys.platform == "linux"
+# In an editable install, any folder called conformance on the path would else hide the package.
+_OUR_FOLDER = str(Path(__file__).parents[2])
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -66,7 +68,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 pass_fds=[served.fileno(), self._requests.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join([*sys.path, _OUR_FOLDER])},
                 start_new_session=True,
             )
 

@@ -41,7 +41,7 @@ def train(fields, checkpointing=False, frozen=None, family="qwen3", batch="right
         parameter.requires_grad = not (frozen and frozen in name)
     model = parallelize(copy.deepcopy(reference), tp_mesh())
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     inputs = small_batch(batch, family)
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].roll(1, 1) == 0, -100)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9) for each in (model, reference)]

@@ -102,6 +102,13 @@ def test_ini_keys_give_defaults_and_flags_win(project):
     assert collected(run_pytest("--hp-check backward --co -q", cwd=project)) == ["qwen2-base-tp=3-backward"]
 
 
+def test_a_path_elsewhere_does_not_hide_the_ini_file(project, tmp_path_factory):
+    (project / "pytest.ini").write_text("[pytest]\nhp_meshes = tp=3\nhp_variants = base\n")
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    run = run_pytest("--hp-family qwen2 --hp-check forward --co -q --hp-snapshots", elsewhere, cwd=project)
+    assert collected(run) == ["qwen2-base-tp=3-forward"]
+
+
 def test_list_shows_families_variants_meshes_and_checks(project):
     run = run_pytest("--hp-list", cwd=project, report=False)
     assert run.code == 0
