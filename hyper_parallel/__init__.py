@@ -3,6 +3,15 @@
 from hyper_parallel.api import from_pretrained, parallelize
 from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
+from hyper_parallel.core.shard import strict_layouts
 from hyper_parallel.infer import GenerationConfig, generate
 
-__all__ = ["GenerationConfig", "Layout", "build_mesh", "from_pretrained", "generate", "parallelize"]
+__all__ = [
+    "GenerationConfig",
+    "Layout",
+    "build_mesh",
+    "from_pretrained",
+    "generate",
+    "parallelize",
+    "strict_layouts",
+]

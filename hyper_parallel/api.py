@@ -33,6 +33,7 @@ def parallelize(
     """Splits a transformers model over `mesh`, in place, and returns it. Every rank calls this.
 
     The weights are those of the mesh's first rank. `recipe` is a YAML file, by default the family's own.
+    `validate` first runs each split module under the layout rules, and raises ValueError for a wrong recipe.
     What the library can't run raises NotImplementedError.
     """
     options = {"ep": ep, "sp": sp, "encoder_cp": encoder_cp, "validate": validate}
@@ -80,7 +81,7 @@ def _check_setup(mesh: DeviceMesh, options: dict[str, Any]) -> None:
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
     sizes.update(ep=options["ep"], encoder_cp=options["encoder_cp"])
     unsupported = [f"{axis}={size}" for axis, size in sizes.items() if axis != "tp" and size > 1]
-    unsupported += [f"{name}={options[name]}" for name in ("sp", "validate") if options[name]]
+    unsupported += [f"sp={options['sp']}"] * bool(options["sp"])
     if unsupported:
         raise NotImplementedError(f"hyper_parallel has tensor parallelism only, not {', '.join(unsupported)}")
 

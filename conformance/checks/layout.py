@@ -1,23 +1,58 @@
-"""The library's layout rules, each against the unsplit op."""
+"""A family's recipe under the layout rules, and each rule against the unsplit op."""
 
+from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
-from conformance.checks.layout_oracle import judge_rules
+from conformance.cases import LIBRARY_PORT
+from conformance.checks.layout_oracle import family
+from conformance.checks.layout_oracle.examples import Op
+from conformance.checks.layout_oracle.judging import OpReport, Oracle
 from conformance.driving.trial import Trial
 from conformance.families.subject import EVERY_RULE
-from conformance.findings import Skip
+from conformance.findings import Failure, Skip
 
-# No family changes the rules, so one passing verdict serves them all.
-_verdicts: dict[tuple[Any, ...], Any] = {}
+# No family changes a rule, so one passing report serves them all.
+_passed: dict[tuple[Any, ...], OpReport] = {}
 
 
 def run(trial: Trial) -> Any:
     if not trial.port_is_library:
         raise Skip("layout judges the rules of hyper_parallel, which this port does not use")
     case = trial.case
+    natively = case.rules != LIBRARY_PORT
+    wanted = None
     if case.subject.family != EVERY_RULE:
-        trial.build_port()  # a mesh that the library refuses must not count as passed
-    key = (case.port, case.mesh.world_size, case.subject.seed)
-    if key not in _verdicts:
-        _verdicts[key] = judge_rules(trial.pool, case.subject.seed)
-    return _verdicts[key]
+        if finding := trial.pool.run(family.validate_recipe, case)[0]:
+            raise Failure(*astuple(finding))
+        wanted = trial.pool.run(family.ops_run, case)[0]
+    oracle = Oracle(trial.pool, case.port, case.subject.seed, natively)
+    # A port's own ops are in no reference, and it gave their samples to have them judged.
+    ops = [op for op in oracle.ops if wanted is None or op.name in wanted or op.is_own]
+    reports = _judge(trial, oracle, ops, natively)
+    facts = {
+        "verdicts": {call: row for report in reports for call, row in report.verdicts.items()},
+        "needless": {call: row for report in reports for call, row in report.needless.items()},
+        "unjudged": oracle.unjudged,
+    }
+    if needless := [op.name for op, report in zip(ops, reports, strict=True) if report.needless]:
+        trial.notes.append(f"rules that refuse layouts in which the local op is right: {', '.join(needless)}")
+    if oracle.unjudged:
+        trial.notes.append(f"rules with no sample function were not judged: {', '.join(oracle.unjudged)}")
+    return facts
+
+
+def _judge(trial: Trial, oracle: Oracle, ops: Sequence[Op], natively: bool) -> list[OpReport]:
+    """Goes on after a wrong rule, to name them all."""
+    case, reports = trial.case, []
+    for op in ops:
+        key = (case.port, natively, case.mesh.world_size, case.subject.seed, op)
+        reports.append(_passed.get(key) or oracle.judge(op))
+        if not reports[-1].wrong:
+            _passed[key] = reports[-1]
+    wrong = [(op, report) for op, report in zip(ops, reports, strict=True) if report.wrong]
+    if wrong:
+        finding = oracle.smallest_finding(*wrong[0])
+        others = f"\nalso wrong: {', '.join(op.name for op, _ in wrong[1:])}" if wrong[1:] else ""
+        raise Failure(finding.kind, finding.where, finding.ranks, finding.message + others)
+    return reports

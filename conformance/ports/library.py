@@ -1,6 +1,7 @@
 """The default port: this distribution's library."""
 
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +12,12 @@ from conformance.ports.contract import Port
 
 
 class LibraryPort(Port):
-    """The checks hold it to the library's further promises too: its rules, its planner, its own decoding."""
+    """The checks hold it to the library's further promises too: its rules, its planner, its own decoding.
+
+    A subclass that registers rules gives their sample functions in `rule_samples`, by the function served.
+    """
+
+    rule_samples: Mapping[Callable[..., Any], Callable[..., Any]] = MappingProxyType({})
 
     def __init__(self, recipe: str | None = None) -> None:
         self._recipe = recipe

@@ -40,6 +40,8 @@ def apply_recipe(
                 _plan_module(plan, modules[name], override)
             except ValueError as error:
                 raise ValueError(f"{entry} can't split {name}: {error}") from None
+    if options.get("validate"):
+        plan.validate(model)
     plan.apply(model, from_first_rank=from_first_rank)
     if adapter:
         adapter.route(EncoderRuntime(adapter, mesh).encode)

@@ -1,5 +1,8 @@
-"""Judges layout rules: each op runs on gloo ranks through its rule, and is compared with the unsplit op."""
+"""Judges layout rules: each op runs on gloo ranks through its rule, and is compared with the unsplit op.
 
-from conformance.checks.layout_oracle.judging import judge_rules
+Importing this package imports no torch.
+"""
 
-__all__ = ["judge_rules"]
+from conformance.checks.layout_oracle.samples import Draw, Sample, Slot
+
+__all__ = ["Draw", "Sample", "Slot"]

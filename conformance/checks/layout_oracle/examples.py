@@ -1,85 +1,100 @@
 """One call of an op on split tensors, as plain data, and what a rank saw of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from conformance.checks.layout_oracle.samples import Sample
 
 # On one mesh axis: the dimension that it splits, the name of a pending reduction, or None for replicas.
 Place = int | str | None
 Places = tuple[Place, ...]
-Values = Literal["signed", "positive", "index"]
+REDUCTIONS = ("sum", "avg", "max", "min")
+LEGEND = "for each mesh axis, R is replicated, S0 split on dimension 0, and P(sum) a pending sum"
+
+
+class Spread(NamedTuple):
+    """How a tensor lies on a mesh. Its axes cut in `order`."""
+
+    places: Places
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(cls, *places: Place) -> "Spread":
+        return cls(places, tuple(range(len(places))))
+
+    def __str__(self) -> str:
+        names = [
+            "R" if place is None else f"S{place}" if isinstance(place, int) else f"P({place})"
+            for place in self.places
+        ]
+        cutting = [axis for axis in self.order if self.places.count(self.places[axis]) > 1]
+        cutting = [axis for axis in cutting if isinstance(self.places[axis], int)]
+        return ".".join(names) + ("" if cutting == sorted(cutting) else f" cut in the axis order {cutting}")
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor argument. An index lies below `limit`."""
+class Op:
+    """`forms` name its functions, such as "Tensor.add". `is_own`: the port has its sample function."""
 
-    shape: tuple[int, ...]
-    places: Places
-    values: Values = "signed"
-    limit: int = 0
-
-    def __repr__(self) -> str:
-        return f"<{'x'.join(map(str, self.shape)) or 'scalar'} as {name_places(self.places)}>"
+    name: str
+    forms: tuple[str, ...]
+    is_own: bool = False
 
 
 @dataclass(frozen=True)
 class Example:
-    """`required`: the op needs no communication in these layouts, so its rule may not refuse."""
+    """`required`: the op needs no communication in these layouts, so its rule may not refuse.
+
+    A `tabled` one has a row in the table of verdicts.
+    """
 
     op: str
+    form: str
+    sample: Sample
     mesh: tuple[int, ...]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    spreads: tuple[Spread, ...]
     required: bool
-    with_gradients: bool = True
+    tabled: bool = False
+    with_gradients: bool = False
     seed: int = 0
 
-    @property
-    def operands(self) -> list[Operand]:
-        return [arg for arg in self.args if isinstance(arg, Operand)]
-
-    @property
-    def function(self) -> Any:
-        owners = (torch, torch.nn.functional, Tensor)
-        return next(getattr(owner, self.op) for owner in owners if hasattr(owner, self.op))
-
-    def args_with(self, tensors: Sequence[Tensor]) -> list[Any]:
-        remaining = iter(tensors)
-        return [next(remaining) if isinstance(arg, Operand) else arg for arg in self.args]
-
     def __str__(self) -> str:
-        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
-        return f"{self.op}({', '.join(arguments)}) on a mesh of {' x '.join(map(str, self.mesh))}"
+        pairs = zip(self.sample.slots, self.spreads, strict=True)
+        call = self.sample.describe(
+            self.form, [_Text(f"{repr(slot)[:-1]} as {spread}>") for slot, spread in pairs]
+        )
+        return f"{call} on a mesh of {' x '.join(map(str, self.mesh))}"
 
 
-@dataclass(frozen=True)
-class Held:
-    """A DTensor as one rank holds it. The values are a list, which pickles far faster than a tensor."""
+class Held(NamedTuple):
+    """A DTensor as one rank holds it. The values are a flat list, which pickles far faster than a tensor.
+
+    `traits` are those of `pieces.traits_of`.
+    """
 
     shape: tuple[int, ...]
-    places: Places
-    dtype: torch.dtype
+    spread: Spread
+    dtype: str
     local_shape: tuple[int, ...]
-    values: list[Any]
-
-    def local(self) -> Tensor:
-        return torch.tensor(self.values, dtype=self.dtype).reshape(self.local_shape)
+    values: list[float]
+    traits: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Observation:
-    """A refusal, an error, or else the call's tensors under the names of `reference.unsplit_results`."""
+    """A refusal, an error, or else the call's tensors under the names that `reference` gives them."""
 
     refusal: str | None = None
     error: str | None = None
     tensors: dict[str, Held] = field(default_factory=dict)
 
+    @property
+    def outputs(self) -> list[Held]:
+        return [held for name, held in self.tensors.items() if name.startswith("output")]
 
-OUTPUT = "the output"
+
+def name_output(number: int) -> str:
+    return f"output {number + 1}"
 
 
 def name_after_call(number: int) -> str:
@@ -90,8 +105,5 @@ def name_gradient(number: int) -> str:
     return f"the gradient of tensor {number + 1}"
 
 
-def name_places(places: Places) -> str:
-    """R for replicas, S0 for shards of dimension 0, P(sum) for a pending sum; one for each mesh axis."""
-    return ".".join(
-        "R" if place is None else f"S{place}" if isinstance(place, int) else f"P({place})" for place in places
-    )
+class _Text(str):
+    __repr__ = str.__str__

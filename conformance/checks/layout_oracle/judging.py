@@ -1,82 +1,185 @@
-"""Sends each op's examples to the ranks, and makes a table of the verdicts."""
+"""Sends an op's examples to the ranks, and makes a table of the verdicts."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+import torch.distributed as dist
+from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 
-from conformance.checks.layout_oracle import on_rank, reference
-from conformance.checks.layout_oracle.examples import OUTPUT, Example, Observation, name_places
-from conformance.checks.layout_oracle.sampling import (
-    crossed_examples,
-    explore,
-    tabled_examples,
-)
-from conformance.checks.layout_oracle.signatures import Signature, signatures
-from conformance.findings import Failure
+from conformance.cases import PortSpec
+from conformance.checks.drawing import visit_draws
+from conformance.checks.layout_oracle import on_rank, sampling
+from conformance.checks.layout_oracle.examples import Example, Observation, Op
+from conformance.checks.layout_oracle.needless import needless_among
+from conformance.checks.layout_oracle.verdicts import finding_for, findings_in
+from conformance.findings import Failure, Finding
 from conformance.ranks.pool import RankPool
 
-# A rank may import the library first, which is no wait in a collective.
+Result = TypeVar("Result")
+# With no example, the ranks hung or died somewhere in the batch.
+Wrong = tuple[Example | None, Finding]
+
+DRAWS = 12
+# Once an op is known to be wrong, more draws are spent on finding a small example.
+_DRAWS_AFTER_A_FAILURE = 150
+_TAPES = st.binary(min_size=sampling.TAPE_LENGTH, max_size=sampling.TAPE_LENGTH)
+# A rank may import the port first, which is no wait in a collective.
 _IMPORT_SECONDS = 120
 
-Table = dict[str, str]
+
+@dataclass
+class OpReport:
+    """By call: what is accepted on one axis, and what is needlessly refused. No seed changes them."""
+
+    verdicts: dict[str, str] = field(default_factory=dict)
+    needless: dict[str, str] = field(default_factory=dict)
+    wrong: list[Wrong] = field(default_factory=list)
+    examples: int = 0
 
 
-def judge_rules(pool: RankPool, seed: int) -> dict[str, Any]:
-    """Raises Failure at the first wrong rule. Otherwise returns verdicts that don't depend on the seed.
+class Oracle:
+    """`natively`: it judges DTensor's own dispatch, which may communicate and may raise."""
 
-    Calls with the same verdicts share an entry. `unjudged` lists the ruled ops that the oracle doesn't know.
-    """
-    known = signatures()
-    ruled = pool.run(on_rank.ruled_ops, timeout=max(pool.timeout, _IMPORT_SECONDS))[0]
-    calls_by_table: dict[tuple[tuple[str, str], ...], list[str]] = {}
-    for op, signature in known.items():
-        _judge_drawn(pool, op, signature, seed)
-        if crossed := crossed_examples(op, next(iter(signature.tabled.values())), pool.world_size):
-            _judge(pool, crossed)
-        for caption, call in signature.tabled.items():
-            table = _judge_tabled(pool, tabled_examples(op, call, pool.world_size))
-            calls_by_table.setdefault(tuple(table.items()), []).append(op + caption)
-    verdicts = {" ".join(calls): dict(table) for table, calls in calls_by_table.items()}
-    return {"verdicts": verdicts, "unjudged": [op for op in ruled if op not in known]}
+    def __init__(self, pool: RankPool, port: PortSpec, seed: int, natively: bool = False, draws: int = DRAWS):
+        self._pool, self._port, self._seed, self._natively, self._draws = pool, port, seed, natively, draws
+        self.ops, self.unjudged = self._prepare_ranks()
+
+    def judge(self, op: Op) -> OpReport:
+        tapes: list[bytes] = []
+        visit_draws(_TAPES, self._draws, f"{op.name} {self._seed}", tapes.append)
+        try:
+            fixed = self._where_known(op, sampling.fixed_examples, op, self._pool.world_size)
+            examples = fixed + self._drawn(op, tapes)
+            report = OpReport(examples=len(examples))
+            plain, tracked = self._run_both_ways(op, examples, report.wrong)
+            self._tabulate(op, examples, plain, tracked, report)
+        except Failure as failure:  # the ranks hung or died, and the pool starts new ones
+            self._prepare_ranks()
+            lost = failure.finding
+            return OpReport(
+                wrong=[(None, replace(lost, where=op.name, message=f"in {op.name}: {lost.message}"))]
+            )
+        return report
+
+    def smallest_finding(self, op: Op, report: OpReport) -> Finding:
+        """The draws go out one by one, for Hypothesis to shrink."""
+        first_example, first_finding = report.wrong[0]
+        tried: dict[str, list[Wrong]] = {}
+
+        def judge_one(tape: bytes) -> None:
+            try:
+                (example,) = self._drawn(op, [tape])
+                if str(example) not in tried:
+                    self._run_both_ways(op, [example], tried.setdefault(str(example), []))
+            except Failure:
+                raise _RanksLost from None
+            if tried[str(example)]:
+                raise _Found(tried[str(example)][0][1])
+
+        # After a hang or a dead rank, each try would cost a new pool.
+        with contextlib.suppress(Flaky, _RanksLost):
+            for count in (self._draws, _DRAWS_AFTER_A_FAILURE) if first_example else ():
+                try:
+                    visit_draws(_TAPES, count, f"{op.name} {self._seed}", judge_one)
+                except _Found as found:
+                    return found.args[0]
+        return first_finding
+
+    def _prepare_ranks(self) -> tuple[list[Op], list[str]]:
+        return self._pool.run(on_rank.prepare, self._port, timeout=max(self._pool.timeout, _IMPORT_SECONDS))[
+            0
+        ]
+
+    def _drawn(self, op: Op, tapes: Sequence[bytes]) -> list[Example]:
+        return self._where_known(op, sampling.drawn_examples, op, self._pool.world_size, tapes, self._seed)
+
+    def _run_both_ways(
+        self, op: Op, examples: Sequence[Example], wrong: list[Wrong]
+    ) -> tuple[list[Observation], dict[int, Observation]]:
+        """Without gradients and, by number where that is accepted and right, with them."""
+        plain = self._run(op, examples, wrong)
+        failed = {id(example) for example, _ in wrong}
+        again = {
+            number: replace(
+                example, with_gradients=True, required=example.required and not _has_extreme(seen)
+            )
+            for number, (example, seen) in enumerate(zip(examples, plain, strict=True))
+            if seen.tensors and id(example) not in failed and _is_differentiable(example, seen)
+        }
+        return plain, dict(zip(again, self._run(op, list(again.values()), wrong), strict=True))
+
+    def _run(self, op: Op, examples: Sequence[Example], wrong: list[Wrong]) -> list[Observation]:
+        """Returns what rank 0 saw of each example."""
+        if not examples:
+            return []
+        by_rank = self._pool.run(on_rank.observe, examples, self._natively)
+        # The pool empties the journals before each call, and they hold every collective, send and receive.
+        calls = {rank: journal[0] for rank, journal in enumerate(self._pool._journals()) if journal}
+        if calls and not self._natively:
+            if len(examples) > 1:
+                return [seen for example in examples for seen in self._run(op, [example], wrong)]
+            problem = f"the rule communicates: {calls[min(calls)]}"
+            wrong.append((examples[0], finding_for(examples[0], ("structure", list(calls), problem))))
+            return by_rank[0]
+        findings = self._where_known(op, findings_in, examples, by_rank, self._natively)
+        wrong += [(example, finding) for example, finding in zip(examples, findings, strict=True) if finding]
+        return by_rank[0]
+
+    def _tabulate(
+        self,
+        op: Op,
+        examples: Sequence[Example],
+        plain: Sequence[Observation],
+        tracked: dict[int, Observation],
+        report: OpReport,
+    ) -> None:
+        accepted, needless, refused = defaultdict(list), defaultdict(list), []
+        for number, (example, seen) in enumerate(zip(examples, plain, strict=True)):
+            if example.tabled and seen.tensors:
+                outputs = ",".join(dict.fromkeys(str(each.spread) for each in seen.outputs))
+                caveat = " (no gradient)" * (number in tracked and not tracked[number].tensors)
+                accepted[_caption(example)].append(f"{_inputs(example)} -> {outputs}{caveat}")
+            elif example.tabled and not self._natively and not report.wrong:
+                refused.append(example)
+        for example, is_needless in zip(refused, self._where_known(op, needless_among, refused), strict=True):
+            if is_needless:
+                needless[_caption(example)].append(_inputs(example))
+        report.verdicts = {call: "; ".join(rows) for call, rows in accepted.items()}
+        report.needless = {call: "; ".join(rows) for call, rows in needless.items()}
+
+    def _where_known(self, op: Op, function: Callable[..., Result], *args: Any) -> Result:
+        """No port's code runs in the judge's process, so the first rank stands in for a port's own op."""
+        return self._pool.run(_on_first_rank, function, *args)[0] if op.is_own else function(*args)
 
 
-def _judge(pool: RankPool, examples: Sequence[Example]) -> list[Observation]:
-    """Returns what rank 0 saw of each example."""
-    by_rank = pool.run(on_rank.observe, examples)
-    for example, *seen in zip(examples, *by_rank, strict=True):
-        reference.check(example, seen)
-    return by_rank[0]
+class _Found(Exception):
+    pass
 
 
-def _judge_tabled(pool: RankPool, examples: Sequence[Example]) -> Table:
-    table = {
-        ", ".join(name_places(operand.places) for operand in example.operands): name_places(output.places)
-        for example, seen in zip(examples, _judge(pool, examples), strict=True)
-        if (output := seen.tensors.get(OUTPUT))
-    }
-    return table | {"others": "refused"}
+class _RanksLost(BaseException):
+    """Hypothesis would take an Exception for a failure to shrink."""
 
 
-def _judge_drawn(pool: RankPool, op: str, signature: Signature, seed: int) -> None:
-    """All draws go out in one batch. Only after a failure do they go one by one, for Hypothesis to shrink."""
-    examples: list[Example] = []
-    explore(op, signature, pool.world_size, seed, examples.append)
-    try:
-        _judge(pool, examples)
-    except Failure as failure:
-        if failure.finding.where == op:  # not a hang or a dead rank, where each try costs a new pool
-            _raise_shrunk(pool, op, signature, seed)
-        raise
+def _on_first_rank(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if dist.get_rank() == 0 else None
 
 
-def _raise_shrunk(pool: RankPool, op: str, signature: Signature, seed: int) -> None:
-    """Returns if the failure doesn't come again."""
+def _is_differentiable(example: Example, seen: Observation) -> bool:
+    return example.sample.has_gradients and any("float" in held.dtype for held in seen.tensors.values())
 
-    def judge_one(example: Example) -> None:
-        _judge(pool, [example])
 
-    try:
-        explore(op, signature, pool.world_size, seed, judge_one)
-    except Flaky:
-        return
+def _has_extreme(seen: Observation) -> bool:
+    """The gradient of a max or min goes to whichever rank holds it, and no rank knows that alone."""
+    return any({"max", "min"} & set(held.spread.places) for held in seen.tensors.values())
+
+
+def _caption(example: Example) -> str:
+    return example.sample.describe(example.form, example.sample.slots)
+
+
+def _inputs(example: Example) -> str:
+    return ",".join(map(str, example.spreads))

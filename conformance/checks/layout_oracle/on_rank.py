@@ -1,6 +1,7 @@
-"""What runs on a rank: the only part of the oracle that meets the library's rules."""
+"""What runs on a rank: the only part of the oracle that meets the rules."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,58 +10,104 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
-from conformance.checks.layout_oracle import pieces
+from conformance.cases import PortSpec
+from conformance.checks.layout_oracle import functions, pieces
+from conformance.checks.layout_oracle.catalogue import SAMPLE_FUNCTIONS
 from conformance.checks.layout_oracle.examples import (
-    OUTPUT,
     Example,
     Held,
     Observation,
-    Place,
-    Places,
+    Op,
+    Spread,
     name_after_call,
     name_gradient,
+    name_output,
 )
+from conformance.checks.layout_oracle.placements import placements_of, spread_of
+from conformance.checks.layout_oracle.samples import Slot
+from conformance.checks.layout_oracle.sampling import meshes_for
+from conformance.ports.loading import load_port
+from hyper_parallel.core.shard import dispatch, rule_for, ruled_functions, strict_layouts
 
 
-def ruled_ops() -> list[str]:
-    from hyper_parallel.core import shard  # here, so that the judge's process never loads a rule
+def prepare(port: PortSpec) -> tuple[list[Op], list[str]]:
+    """Builds the meshes. Returns the ruled ops that have samples, and the names of those that have none."""
+    for shape in meshes_for(dist.get_world_size()):
+        _mesh(shape)
+    own_samples = getattr(load_port(port), "rule_samples", {})
+    ops, covered = [], set(own_samples)
+    functions.own.clear()
+    for function, sample_function in own_samples.items():
+        form = name = rule_for(function).op_name
+        while form in functions.own:  # one rule may serve several functions
+            form += "'"
+        functions.own[form] = function, sample_function
+        ops.append(Op(name, (form,), is_own=True))
+        covered.update(getattr(function, overload) for overload in getattr(function, "overloads", tuple)())
+    ruled = ruled_functions()
+    for name in SAMPLE_FUNCTIONS:
+        forms = {form: each for form, each in functions.torch_forms(name).items() if each in ruled}
+        ops.append(Op(name, tuple(forms)))
+        covered.update(forms.values())
+    return ops, sorted({rule.op_name for function, rule in ruled.items() if function not in covered})
 
-    return shard.ruled_ops()
+
+def observe(examples: Sequence[Example], natively: bool) -> list[Observation]:
+    """`natively`: through DTensor's own dispatch, for which any exception is a refusal."""
+    with warnings.catch_warnings(action="ignore"):  # of empty shards, mostly
+        return [_observe(example, natively) for example in examples]
 
 
-def observe(examples: Sequence[Example]) -> list[Observation]:
-    return [_observe(example) for example in examples]
-
-
-def _observe(example: Example) -> Observation:
-    from hyper_parallel.core.shard import dispatch
-
-    wholes = zip(pieces.whole_inputs(example), example.operands, strict=True)
-    inputs = [
-        _distribute(example, whole, operand.places, number, example.with_gradients)
-        for number, (whole, operand) in enumerate(wholes)
-    ]
+def _observe(example: Example, natively: bool) -> Observation:
+    inputs = [_input(example, number, natively) for number in range(len(example.spreads))]
     # Taken now, since an op in place moves its target to another node.
     edges = {name_gradient(n): GradientEdge(each.grad_fn, 0) for n, each in enumerate(inputs) if each.grad_fn}
     try:
-        output = dispatch(example.function, *example.args_with(inputs), **example.kwargs)
-    except (ValueError, NotImplementedError) as refusal:
-        return Observation(refusal=str(refusal))
+        try:
+            result = _call(example, inputs, natively)
+        except (ValueError, NotImplementedError) as refusal:
+            return Observation(refusal=str(refusal))
+        return Observation(tensors=_tensors_seen(example, result, inputs, edges, natively))
     except Exception as error:
-        return Observation(error=f"{type(error).__name__}: {error}")
-    try:
-        seen = {OUTPUT: output, **{name_after_call(n): each for n, each in enumerate(inputs)}}
-        tensors = {name: _held(name, tensor) for name, tensor in seen.items()}
-        if edges:
-            places = tuple(None if isinstance(place, str) else place for place in tensors[OUTPUT].places)
-            incoming = _distribute(example, pieces.whole_output_gradient(example, output.shape), places)
-            gradients = torch.autograd.grad(output, list(edges.values()), incoming, allow_unused=True)
-            tensors |= {name: _held(name, each) for name, each in zip(edges, gradients, strict=True)}
-    except Exception as error:
-        return Observation(error=f"{type(error).__name__}: {error}")
-    return Observation(tensors=tensors)
+        text = f"{type(error).__name__}: {error}"
+        return Observation(refusal=text) if natively else Observation(error=text)
+
+
+def _call(example: Example, inputs: list[DTensor], natively: bool) -> Any:
+    function = functions.function_of(example.form)
+    args, kwargs = example.sample.arguments_with(inputs)
+    if natively:
+        return function(*args, **kwargs)
+    if example.form in functions.own:  # the block would see only the ops inside a plain Python function
+        return dispatch(function, *args, **kwargs)
+    with strict_layouts():
+        return function(*args, **kwargs)
+
+
+def _tensors_seen(
+    example: Example, result: Any, inputs: list[DTensor], edges: dict[str, GradientEdge], natively: bool
+) -> dict[str, Held]:
+    outputs = pieces.outputs_of(result, inputs)
+    if outputs is None:
+        numbers, everywhere = (
+            torch.tensor(result, dtype=torch.float64),
+            Spread.of(*[None] * len(example.mesh)),
+        )
+        outputs = [_dtensor(numbers, placements_of(everywhere, example.mesh), example.mesh, numbers)]
+    with torch.no_grad():
+        locals_ = [each.to_local() for each in inputs]
+        seen = {name_output(n): _held(each, natively, locals_) for n, each in enumerate(outputs)}
+        seen |= {name_after_call(n): _held(each, natively) for n, each in enumerate(inputs)}
+    tracked = {number: output for number, output in enumerate(outputs) if output.requires_grad}
+    if tracked and edges:
+        incoming = [_incoming(example, number, output) for number, output in tracked.items()]
+        gradients = torch.autograd.grad([*tracked.values()], [*edges.values()], incoming, allow_unused=True)
+        with torch.no_grad():
+            found = zip(edges, gradients, strict=True)
+            seen |= {name: _held(each, natively) for name, each in found if each is not None}
+    return seen
 
 
 @functools.cache
@@ -68,36 +115,58 @@ def _mesh(shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh("cpu", shape, mesh_dim_names=tuple(f"axis{axis}" for axis in range(len(shape))))
 
 
-def _distribute(
-    example: Example, whole: Tensor, places: Places, number: int = 0, tracked: bool = False
-) -> DTensor:
-    coordinate = pieces.coordinates(example.mesh)[dist.get_rank()]
-    local = pieces.piece_of(whole, places, example.mesh, coordinate, seed=example.seed + 2 + number)
-    local.requires_grad_(tracked and local.is_floating_point())
-    placements = [_placement(place) for place in places]
-    return DTensor.from_local(
-        local, _mesh(example.mesh), placements, shape=whole.shape, stride=whole.stride()
+def _coordinate(mesh: tuple[int, ...]) -> tuple[int, ...]:
+    return pieces.coordinates(mesh)[dist.get_rank()]
+
+
+def _dtensor(local: Tensor, placements: Any, mesh: tuple[int, ...], whole: Tensor) -> DTensor:
+    return DTensor.from_local(local, _mesh(mesh), placements, shape=whole.shape, stride=whole.stride())
+
+
+def _input(example: Example, number: int, natively: bool) -> DTensor:
+    slot, spread, mesh = example.sample.slots[number], example.spreads[number], example.mesh
+    piece = pieces.input_piece(slot, number, example.seed, spread, mesh, _coordinate(mesh))
+    if not natively and not example.with_gradients:  # then only its values can have changed
+        tensor, local = _reusable_input(slot, number, spread, mesh)
+        local.copy_(piece)
+        return tensor
+    local = piece.clone().requires_grad_(example.with_gradients and piece.is_floating_point())
+    return _dtensor(local, placements_of(spread, mesh), mesh, pieces.whole_input(slot, number, example.seed))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reusable_input(slot: Slot, number: int, spread: Spread, mesh: tuple[int, ...]) -> tuple[DTensor, Tensor]:
+    """Building a DTensor takes longer than judging most calls."""
+    whole = pieces.whole_input(slot, number, 0)
+    local = pieces.shard_of(whole, spread, mesh, _coordinate(mesh)).clone(
+        memory_format=torch.contiguous_format
     )
+    return _dtensor(local, placements_of(spread, mesh), mesh, whole), local
 
 
-def _held(name: str, tensor: Any) -> Held:
+def _incoming(example: Example, number: int, output: Any) -> DTensor:
+    """Split as the output is, so that the backward pass needs no collective either."""
+    mesh, whole = example.mesh, pieces.whole_gradient(tuple(output.shape), output.dtype, number, example.seed)
+    placements = tuple(Replicate() if each.is_partial() else each for each in output.placements)
+    spread = spread_of(placements, mesh)
+    if spread is None:
+        spread, placements = Spread.of(*[None] * len(mesh)), (Replicate(),) * len(mesh)
+    local = pieces.shard_of(whole, spread, mesh, _coordinate(mesh))
+    return _dtensor(local.clone(memory_format=torch.contiguous_format), placements, mesh, whole)
+
+
+def _held(tensor: Any, natively: bool, inputs: Sequence[Tensor] = ()) -> Held:
     if not isinstance(tensor, DTensor):
-        raise TypeError(f"{name} is {'missing' if tensor is None else 'no DTensor'}")
-    with torch.no_grad():
+        raise TypeError(f"a result is a {type(tensor).__name__}, not a DTensor")
+    mesh, tracked = tuple(tensor.device_mesh.shape), tensor.requires_grad
+    spread = spread_of(tensor.placements, mesh)
+    if spread is not None:
         local = tensor.to_local()
-        places = tuple(map(_place, tensor.placements))
-        return Held(tuple(tensor.shape), places, local.dtype, tuple(local.shape), local.flatten().tolist())
-
-
-def _placement(place: Place) -> Placement:
-    return Replicate() if place is None else Shard(place) if isinstance(place, int) else Partial(place)
-
-
-def _place(placement: Placement) -> Place:
-    if type(placement) is Shard:
-        return placement.dim
-    if type(placement) is Partial and placement.reduce_op in ("sum", "avg", "max", "min"):
-        return placement.reduce_op
-    if type(placement) is Replicate:
-        return None
-    raise TypeError(f"the oracle can't read the placement {placement!r}")
+    elif natively:
+        spread, local = Spread.of(*[None] * len(mesh)), tensor.full_tensor()
+    else:
+        raise TypeError(f"the oracle can't read the placements {tensor.placements}")
+    traits = pieces.traits_of(local, tracked, inputs) if inputs and not natively else ()
+    # Whichever of the two is wrong must show.
+    dtypes = " holding ".join(dict.fromkeys(map(str, (tensor.dtype, local.dtype))))
+    return Held(tuple(tensor.shape), spread, dtypes, tuple(local.shape), local.flatten().tolist(), traits)

@@ -1,74 +1,110 @@
 """Whole tensors and the ranks' pieces of them, by code that shares no mistake with the library."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance.checks.layout_oracle.examples import Example, Places
+from conformance.checks.layout_oracle.examples import Places, Spread
+from conformance.checks.layout_oracle.samples import Slot
 
-_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "sum": torch.sum,
-    "avg": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
+SHARES_MEMORY, TRACKED = "shares memory with an input", "requires grad"
+
+_REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
+    "sum": sum,
+    "avg": lambda parts: sum(parts) / len(parts),
+    "max": lambda parts: math.nan if any(map(math.isnan, parts)) else max(parts),
+    "min": lambda parts: math.nan if any(map(math.isnan, parts)) else min(parts),
 }
 
 
-def coordinates(mesh: Sequence[int]) -> list[tuple[int, ...]]:
+@functools.cache
+def coordinates(mesh: tuple[int, ...]) -> list[tuple[int, ...]]:
     """By rank."""
     return list(itertools.product(*map(range, mesh)))
 
 
-def whole_inputs(example: Example) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(example.seed)
-    wholes = []
-    for operand in example.operands:
-        if operand.values == "index":
-            wholes.append(torch.randint(operand.limit, operand.shape, generator=generator))
-        else:
-            values = _signed(operand.shape, generator)
-            wholes.append(values.abs() if operand.values == "positive" else values)
-    return wholes
+@functools.lru_cache(maxsize=1024)
+def whole_input(slot: Slot, number: int, seed: int) -> Tensor:
+    """Shared; don't change it."""
+    generator = _generator(seed, number)
+    match slot.values:
+        case "index":
+            return torch.randint(max(slot.limit, 1), slot.shape, generator=generator)
+        case "distinct":
+            return torch.randperm(slot.limit, generator=generator)[: math.prod(slot.shape)].view(slot.shape)
+        case "bool":
+            return torch.randint(2, slot.shape, generator=generator).bool()
+        case "integer" | "coarse":  # few values, so that comparisons meet ties
+            whole = torch.randint(-2, 3, slot.shape, generator=generator)
+            return whole if slot.values == "integer" else whole.double()
+        case "float32":
+            return _on_a_grid(_signed(slot.shape, generator)).float()
+    values = _signed(slot.shape, generator)
+    return values.abs() if slot.values == "positive" else values
 
 
-def whole_output_gradient(example: Example, shape: Sequence[int]) -> Tensor:
-    return _signed(shape, torch.Generator().manual_seed(example.seed + 1))
+@functools.lru_cache(maxsize=1024)
+def whole_gradient(shape: tuple[int, ...], dtype: torch.dtype, number: int, seed: int) -> Tensor:
+    """What comes back to an output. Shared; don't change it."""
+    return _signed(shape, _generator(seed, 100 + number)).to(dtype)
 
 
-def shard_of(whole: Tensor, places: Places, mesh: Sequence[int], coordinate: Sequence[int]) -> Tensor:
+def shard_of(whole: Tensor, spread: Spread, mesh: Sequence[int], coordinate: Sequence[int]) -> Tensor:
     """What the rank holds once pending reductions are done."""
-    for place, count, at in zip(places, mesh, coordinate, strict=True):
-        if isinstance(place, int):
-            chunks = whole.chunk(count, place)
-            whole = chunks[at] if at < len(chunks) else whole.narrow(place, 0, 0)
+    for axis in spread.order:
+        if isinstance(dim := spread.places[axis], int):
+            chunks, at = whole.chunk(mesh[axis], dim), coordinate[axis]
+            whole = chunks[at] if at < len(chunks) else whole.narrow(dim, 0, 0)
     return whole
 
 
-def piece_of(
-    whole: Tensor, places: Places, mesh: Sequence[int], coordinate: Sequence[int], seed: int
+@functools.lru_cache(maxsize=8192)
+def input_piece(
+    slot: Slot, number: int, seed: int, spread: Spread, mesh: tuple[int, ...], coordinate: tuple[int, ...]
 ) -> Tensor:
-    """What the rank holds. The parts of a pending reduction are unequal and of mixed sign."""
-    generator = torch.Generator().manual_seed(seed)
-    for place, count, at in zip(places, mesh, coordinate, strict=True):
+    """What the rank holds. The parts of a pending reduction are unequal and of mixed sign. Shared."""
+    whole, generator = whole_input(slot, number, seed), _generator(seed, 200 + number)
+    for place, count, at in zip(spread.places, mesh, coordinate, strict=True):
         if isinstance(place, str):
             whole = _parts(whole, place, count, generator)[at]
-    return shard_of(whole, places, mesh, coordinate).clone(memory_format=torch.contiguous_format)
+    return shard_of(whole, spread, mesh, coordinate).clone(memory_format=torch.contiguous_format)
 
 
-def reduce_pending(pieces: Sequence[Tensor], places: Places, mesh: Sequence[int]) -> list[Tensor]:
-    """By rank, the shard that the ranks' pieces stand for."""
+def reduce_pending(pieces: Sequence[list[float]], places: Places, mesh: tuple[int, ...]) -> list[list[float]]:
+    """By rank, the flat shard that the ranks' flat pieces stand for."""
     held = dict(zip(coordinates(mesh), pieces, strict=True))
     for axis, place in enumerate(places):
         if isinstance(place, str):
+            peers = {
+                at: [held[(*at[:axis], peer, *at[axis + 1 :])] for peer in range(mesh[axis])] for at in held
+            }
             held = {
-                at: _REDUCTIONS[place](
-                    torch.stack([held[(*at[:axis], peer, *at[axis + 1 :])] for peer in range(mesh[axis])]), 0
-                )
-                for at in held
+                at: list(map(_REDUCTIONS[place], zip(*parts, strict=True))) for at, parts in peers.items()
             }
     return list(held.values())
+
+
+def outputs_of(result: Any, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """None for a result of Python numbers. An op that returns nothing has changed its first tensor."""
+    if result is None or isinstance(result, Tensor):
+        return [inputs[0] if result is None else result]
+    is_sequence = isinstance(result, tuple) or (isinstance(result, list) and result)
+    return list(result) if is_sequence and all(isinstance(each, Tensor) for each in result) else None
+
+
+def traits_of(values: Tensor, tracked: bool, inputs: Sequence[Tensor]) -> tuple[str, ...]:
+    """What later ops would notice of an output, beyond its values."""
+    shares = any(values.untyped_storage() is each.untyped_storage() for each in inputs)
+    return (SHARES_MEMORY,) * shares + (TRACKED,) * tracked
+
+
+def _generator(seed: int, number: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed * 1009 + number)
 
 
 def _signed(shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -77,10 +113,18 @@ def _signed(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     return uniform + torch.where(uniform < 0, -0.5, 0.5)
 
 
+def _on_a_grid(values: Tensor) -> Tensor:
+    """So that float32 adds them exactly, while half precision can't hold them."""
+    return (values * 4096).round() / 4096
+
+
 def _parts(whole: Tensor, reduction: str, count: int, generator: torch.Generator) -> Tensor:
-    noise = (2 * _signed((count, *whole.shape), generator)).to(whole.dtype)
+    noise = _on_a_grid(2 * _signed((count, *whole.shape), generator))
     if reduction in ("sum", "avg"):
+        noise = noise.to(whole.dtype)
         noise[0] += whole * (count if reduction == "avg" else 1) - noise.sum(0)
         return noise
     distance = noise - noise.amin(0)  # 0 on the rank that holds the true value
-    return whole - distance if reduction == "max" else whole + distance
+    if whole.dtype == torch.bool:
+        return whole & (distance == 0) if reduction == "max" else whole | (distance > 0)
+    return whole - distance.to(whole.dtype) if reduction == "max" else whole + distance.to(whole.dtype)

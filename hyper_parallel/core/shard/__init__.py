@@ -2,7 +2,19 @@
 
 from hyper_parallel.core.shard.dispatcher import dispatch
 from hyper_parallel.core.shard.dtensors import layout_of
+from hyper_parallel.core.shard.errors import LayoutError, MissingRuleError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.registry import register_rule, rule_for, ruled_ops
+from hyper_parallel.core.shard.registry import register_rule, rule_for, ruled_functions
+from hyper_parallel.core.shard.strict import strict_layouts
 
-__all__ = ["DistributedOp", "dispatch", "layout_of", "register_rule", "rule_for", "ruled_ops"]
+__all__ = [
+    "DistributedOp",
+    "LayoutError",
+    "MissingRuleError",
+    "dispatch",
+    "layout_of",
+    "register_rule",
+    "rule_for",
+    "ruled_functions",
+    "strict_layouts",
+]

@@ -1,109 +1,174 @@
 """Runs one torch op on DTensors through its rule."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.core.layout import Layout
 from hyper_parallel.core.shard import gradients
-from hyper_parallel.core.shard.arguments import cache_key, map_tensors, tensors_in
-from hyper_parallel.core.shard.dtensors import from_shard, layout_of
-from hyper_parallel.core.shard.ops.parallel_ops import Args, DistributedOp, Kwargs
+from hyper_parallel.core.shard.arguments import Args, Kwargs, cache_key, map_tensors, tensors_in, unwrap
+from hyper_parallel.core.shard.dtensors import shard_of, wrap
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.plans import Decision, Output, Plan, common_mesh, decide, make_plan, remember
 from hyper_parallel.core.shard.registry import rule_for
 
-Value = TypeVar("Value")
-Decision = tuple[tuple[Layout, ...], Callable[..., Any]]
-
-_CACHE_LIMIT = 8192
 _decisions: dict[Hashable, Decision] = {}
-_shapes: dict[Hashable, list[torch.Size]] = {}
+_plans: dict[Hashable, Plan] = {}
+
+# Set on a view and on its base. Autograd doesn't know that the two DTensors share memory.
+_SHARES_MEMORY = "_hyper_parallel_shares_memory"
 
 
 def dispatch(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`func(*args, **kwargs)` on DTensors, with no communication.
+    """`func(*args, **kwargs)` with no communication. With no DTensor among them, it is the plain call.
 
-    Raises ValueError, on every rank alike, for layouts that would need some, and NotImplementedError for an
+    Raises LayoutError, on every rank alike, for layouts that would need some, and MissingRuleError for an
     op with no rule.
     """
-    rule = rule_for(func)
-    if kwargs.get("out") is not None or kwargs.get("inplace"):
-        raise rule.refusal("out= and inplace=True are not supported", "use the returned tensor")
-    tensors = list(tensors_in((args, kwargs)))
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    verdict = gradients.Verdict()
-    call = (
-        map_tensors(lambda each: gradients.enter(each, verdict), (args, kwargs))
-        if tracked
-        else (args, kwargs)
-    )
-    local_args, local_kwargs, cache_values = rule.preprocess(*call)
-    layouts, local_op = _cached(
-        _decisions, (rule, func, cache_values), lambda: _decide(rule, func, cache_values)
-    )
-    mesh = _common_mesh(rule, tensors)
-    shapes = _cached(_shapes, (func, args, kwargs), lambda: _output_shapes(func, args, kwargs))
-    verdict.output_layouts = layouts
-    if tracked and not gradients.has_known_gradient(list(filter(None, map(layout_of, tensors))), layouts):
-        raise rule.refusal(f"no gradient is known for outputs laid out as {layouts}", "use torch.no_grad()")
-
-    if rule.in_place and not tracked:
-        local_op(*local_args, **local_kwargs)
-        torch.autograd.graph.increment_version(args[0])
-        return args[0]
-    if rule.in_place:  # on a copy: autograd must see the DTensor change, not its local tensor
-        local_args = (local_args[0].clone(), *local_args[1:])
-    local_result = local_op(*local_args, **local_kwargs)
-    wrap = gradients.leave if tracked else from_shard
-    outputs = zip(tensors_in(local_result), layouts, shapes, strict=True)
-    wrapped = iter([wrap(local, mesh, layout, shape) for local, layout, shape in outputs])
-    result = map_tensors(lambda _: next(wrapped), local_result)
-    return _overwrite(args[0], result) if rule.in_place else result
+    return run_rule(rule_for(func), func, args, kwargs)
 
 
-def _overwrite(target: DTensor, result: DTensor) -> DTensor:
-    target.copy_(result)
-    # Earlier ops saved the local tensor, whose own version DTensor's dispatch leaves as it is.
-    with torch.no_grad():
-        torch.autograd.graph.increment_version(target.to_local())
-    return target
+def run_rule(rule: DistributedOp, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    key: list[Any] = [rule, func]
+    tensors: list[Tensor] = []
+    local_args: Sequence[Any] = unwrap(args, key, tensors)
+    local_kwargs = kwargs
+    if kwargs:
+        key += kwargs
+        local_kwargs = dict(zip(kwargs, unwrap(kwargs.values(), key, tensors), strict=True))
+    plan = _plans.get(tuple(key))
+    if plan is None and not any(isinstance(tensor, DTensor) for tensor in tensors):
+        return func(*args, **kwargs)
+    tracked = False
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            tracked = tracked or tensor.requires_grad
+
+    plans: list[Plan] = []
+    if plan is None:
+        if kwargs.get("out") is not None:
+            raise rule.refusal("out= is not supported", "use the returned tensor")
+        common_mesh(rule, tensors)
+        if (variant := rule.variant_for(args, kwargs)) is not rule:
+            return run_rule(variant, func, args, kwargs)
+        if not rule.has_own_preprocess:
+            decision = decide(rule, func, rule.preprocess(args, kwargs)[2])
+            plan = remember(_plans, tuple(key), make_plan(rule, func, args, kwargs, decision))
+    if plan is None:
+        call = _rewrapped(args, kwargs, tensors, _enter(tensors, plans)) if tracked else (args, kwargs)
+        local_args, local_kwargs, cache_values = rule.preprocess(*call)
+        plan = _plan_from(rule, func, args, kwargs, tuple(key), cache_values)
+    elif plan.returns_input:
+        return tensors[0]
+    elif tracked:
+        local_args, local_kwargs = _replaced(args, kwargs, _enter(tensors, plans))
+
+    if tracked:
+        plans.append(plan)
+        plan.gradients = plan.gradients or gradients.plan_gradients(plan, tensors)
+    if plan.in_place:
+        _run_in_place(plan, local_args, local_kwargs, tensors, tracked)
+        return None if plan.returns_none else tensors[0]
+    result = plan.local_op(*local_args, **local_kwargs)
+    if isinstance(result, Tensor):
+        return _wrap(result, plan.outputs[0], plan, tensors, tracked)
+    if not plan.outputs:
+        return result
+    outputs = zip(tensors_in(result), plan.outputs, strict=True)
+    wrapped = iter([_wrap(local, output, plan, tensors, tracked) for local, output in outputs])
+    return map_tensors(lambda _: next(wrapped), result)
 
 
-def _decide(rule: DistributedOp, func: Callable[..., Any], cache_values: list[Any]) -> Decision:
-    rule.check_pending(cache_values)  # also for a rule whose author never thought of them
-    inferred = rule.infer_layout(cache_values)
-    return inferred[0], rule.get_expand_impl(func, inferred, cache_values) or func
+def _plan_from(
+    rule: DistributedOp,
+    func: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    key: Hashable,
+    values: list[Any],
+) -> Plan:
+    """For a rule with a `preprocess` of its own, which says what its verdict depends on."""
+    depends_on = (rule, func, cache_key(values))
+    if plan := _plans.get((key, depends_on)):
+        return plan
+    decision = _decisions.get(depends_on) or remember(_decisions, depends_on, decide(rule, func, values))
+    return remember(_plans, (key, depends_on), make_plan(rule, func, args, kwargs, decision))
 
 
-def _output_shapes(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[torch.Size]:
-    """Also raises torch's own error for whole shapes that don't fit, whatever this rank's shards do."""
-    meta_args, meta_kwargs = map_tensors(
-        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), (args, kwargs)
-    )
-    return [output.shape for output in tensors_in(func(*meta_args, **meta_kwargs))]
+def _enter(tensors: list[Tensor], plans: list[Plan]) -> list[Tensor]:
+    """The local tensors, joined to the DTensors' autograd graph."""
+    locals_, numbers = list(tensors), []
+    for number, tensor in enumerate(tensors):
+        if isinstance(tensor, DTensor):
+            locals_[number] = shard_of(tensor)
+            if tensor.requires_grad:
+                numbers.append(number)
+    if numbers:
+        entered = gradients.Enter.apply(plans, numbers, *[tensors[number] for number in numbers])
+        for number, local in zip(numbers, entered, strict=True):
+            locals_[number] = local
+    return locals_
 
 
-def _common_mesh(rule: DistributedOp, tensors: list[Tensor]) -> DeviceMesh:
-    """Layouts know a mesh's shape and names, but not which ranks it holds."""
-    meshes = [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]
-    if not meshes:
-        raise rule.refusal("no argument is a DTensor", "call the op itself")
-    for mesh in meshes:
-        if mesh != meshes[0]:
-            raise rule.refusal(f"the arguments are on different meshes, {meshes[0]} and {mesh}")
-    if meshes[0].get_coordinate() is None:
-        raise rule.refusal(f"this rank is not in {meshes[0]}")
-    return meshes[0]
+def _replaced(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Sequence[Any], Kwargs]:
+    if len(args) == len(tensors) and all(isinstance(arg, Tensor) for arg in args):
+        return tensors, kwargs
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), (args, kwargs))
 
 
-def _cached(cache: dict[Hashable, Value], depends_on: Any, compute: Callable[[], Value]) -> Value:
-    key = cache_key(depends_on)
-    value = cache.get(key)
-    if value is None:
-        if len(cache) >= _CACHE_LIMIT:
-            cache.clear()
-        value = cache[key] = compute()
-    return value
+def _rewrapped(args: Args, kwargs: Kwargs, tensors: list[Tensor], locals_: list[Tensor]) -> Any:
+    """The call on DTensors whose `to_local()` leads to `locals_`."""
+    wrapped = [
+        DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        if isinstance(like, DTensor) and like.requires_grad
+        else like
+        for like, local in zip(tensors, locals_, strict=True)
+    ]
+    new_args, new_kwargs = _replaced(args, kwargs, wrapped)
+    return tuple(new_args), new_kwargs
+
+
+def _wrap(local: Tensor, output: Output, plan: Plan, tensors: list[Tensor], tracked: bool) -> DTensor:
+    if not output.aliases:
+        if output.is_contiguous:
+            local = local.contiguous()
+        if plan.may_skip_a_copy and local.untyped_storage() is _storage_of(tensors[0]):
+            local = local.clone()
+    if tracked and local.requires_grad:
+        gradients.check_differentiable(plan, tensors)
+        result = gradients.Leave.apply(local, output)
+    else:
+        result = wrap(local, output.spec(local.dtype))
+    if output.is_view:
+        vars(result)[_SHARES_MEMORY] = vars(tensors[0])[_SHARES_MEMORY] = True
+    return result
+
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    return (shard_of(tensor) if isinstance(tensor, DTensor) else tensor).untyped_storage()
+
+
+def _run_in_place(
+    plan: Plan, local_args: Sequence[Any], local_kwargs: Kwargs, tensors: list[Tensor], tracked: bool
+) -> None:
+    target = tensors[0]
+    if not tracked:
+        plan.local_op(*local_args, **local_kwargs)
+        torch.autograd.graph.increment_version(target)
+        return
+    if target.is_leaf and target.requires_grad:
+        raise RuntimeError(f"{plan.rule.op_name}: a leaf that requires grad is changed in place")
+    if _SHARES_MEMORY in vars(target) or target._base is not None:
+        raise plan.rule.refusal(
+            "input is a view or has been viewed, and the other's gradient would miss a change in place",
+            "clone it first, or use the form that returns a new tensor",
+        )
+    # On a copy, since autograd must see the DTensor change and not its local tensor.
+    changed = local_args[0].clone()
+    plan.local_op(changed, *local_args[1:], **local_kwargs)
+    if changed.requires_grad:
+        gradients.check_differentiable(plan, tensors)
+    gradients.Overwrite.apply(target, changed, plan.outputs[0])

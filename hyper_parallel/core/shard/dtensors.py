@@ -1,46 +1,81 @@
-"""Between DTensors and layouts."""
+"""Between DTensors, local tensors and layouts. The only file that touches DTensor's private parts.
+
+The public `from_local` and `to_local` are autograd functions, and each costs more than a whole dispatch.
+"""
 
 import functools
-import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from hyper_parallel.core.layout import Layout
+
+# All of a DTensor but its values.
+Spec = DTensorSpec
+
+CACHE_LIMIT = 8192
+_tokens_by_value: dict[Hashable, object] = {}
+# An entry keeps its spec, so that no other can take the id.
+_tokens_by_id: dict[int, tuple[Spec, TensorMeta | None, object]] = {}
+
+# The local tensor itself, unknown to autograd.
+shard_of: Callable[[DTensor], Tensor] = operator.attrgetter("_local_tensor")
 
 
 def layout_of(value: Any) -> Layout | None:
     """A DTensor's layout, and None for anything else. Unnamed mesh axes are `axis0`, `axis1`, ..."""
     if not isinstance(value, DTensor):
         return None
-    mesh = value.device_mesh
-    names = mesh.mesh_dim_names or tuple(f"axis{number}" for number in range(mesh.ndim))
-    return _layout(tuple(mesh.shape), tuple(names), value.placements, value.ndim)
+    spec = value._spec
+    if spec.shard_order not in (None, _default_order(spec.placements)):
+        raise ValueError(f"shard_order={spec.shard_order} is not the order that {spec.placements} says")
+    names = spec.mesh.mesh_dim_names or tuple(f"axis{number}" for number in range(spec.mesh.ndim))
+    return _layout(tuple(spec.mesh.shape), tuple(names), spec.placements, len(spec.shape))
 
 
-def local_of(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def token_of(tensor: DTensor) -> object:
+    """Quick to hash, and shared only by DTensors that differ in nothing but their values."""
+    spec = tensor._spec
+    known = _tokens_by_id.get(id(spec))
+    if known is not None and known[1] is spec.tensor_meta:
+        return known[2]
+    if len(_tokens_by_id) >= CACHE_LIMIT:
+        _tokens_by_id.clear()
+        _tokens_by_value.clear()
+    # By identity, since an equal mesh may belong to a process group that has ended.
+    value = (id(spec.mesh), spec.placements, spec.shard_order, spec.tensor_meta)
+    token = _tokens_by_value.setdefault(value, object())
+    _tokens_by_id[id(spec)] = (spec, spec.tensor_meta, token)
+    return token
 
 
-def from_shard(local: Tensor, mesh: DeviceMesh, layout: Layout, shape: Sequence[int]) -> DTensor:
-    """A contiguous DTensor. It takes the shape, which uneven shards don't tell."""
-    stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(
-        local.contiguous(), mesh, placements_of(layout), shape=torch.Size(shape), stride=stride
-    )
+def make_spec(
+    mesh: DeviceMesh, layout: Layout, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
+) -> Spec:
+    return DTensorSpec(mesh, placements_of(layout), TensorMeta(torch.Size(shape), tuple(stride), dtype))
 
 
-@functools.lru_cache(maxsize=4096)
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    """Unknown to autograd. DTensor's `__init__` does nothing, slowly."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+@functools.lru_cache(maxsize=CACHE_LIMIT)
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
     return layout.to_placements()
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=CACHE_LIMIT)
 def _layout(
     mesh_shape: tuple[int, ...], names: tuple[str, ...], placements: tuple[Placement, ...], ndim: int
 ) -> Layout:
     return Layout(mesh_shape, names).from_placements(placements, ndim)
+
+
+_default_order = functools.lru_cache(maxsize=CACHE_LIMIT)(DTensorSpec.compute_default_shard_order)

@@ -1,33 +1,28 @@
 """Where autograd crosses between DTensors and the local op, with the layouts that gradients really have."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
-from hyper_parallel.core.shard.dtensors import from_shard, layout_of, placements_of
+from hyper_parallel.core.shard.dtensors import Spec, layout_of, make_spec, placements_of, shard_of, wrap
+from hyper_parallel.core.shard.plans import Output, Plan
 
 
 @dataclass
-class Verdict:
-    """Inputs are unwrapped before the rule has spoken, so their backward reads the outputs' layouts here."""
+class Gradients:
+    """For each tensor of a call: its gradient's spec, the ranks that it is averaged over, and the axis on
+    which its gradient is pending, if any. `obstacle` is why the call has no gradient at all."""
 
-    output_layouts: Sequence[Layout] = ()
-
-
-def enter(tensor: Tensor, verdict: Verdict) -> Tensor:
-    """Forward: nothing. Backward: labels the local gradient with its layout."""
-    return _Enter.apply(tensor, verdict) if isinstance(tensor, DTensor) and tensor.requires_grad else tensor
-
-
-def leave(local: Tensor, mesh: DeviceMesh, layout: Layout, shape: torch.Size) -> DTensor:
-    """Forward: wraps a local result. Backward: redistributes a gradient that is not split as the result."""
-    return _Leave.apply(local, mesh, layout, shape)
+    specs: list[Spec]
+    averaged_over: list[int]
+    pending_axes: list[str | None]
+    obstacle: tuple[str, str] | None
 
 
 def gradient_layout(layout: Layout, output_layouts: Sequence[Layout]) -> Layout:
@@ -39,40 +34,119 @@ def gradient_layout(layout: Layout, output_layouts: Sequence[Layout]) -> Layout:
     return gradient
 
 
-def has_known_gradient(input_layouts: Sequence[Layout], output_layouts: Sequence[Layout]) -> bool:
-    """`gradient_layout` holds for pending sums only, and if on each axis all outputs or none are replicas."""
-    only_sums = all(op == "sum" for each in (*input_layouts, *output_layouts) for op in each.pending.values())
-    replicated = {tuple(map(out.is_replicated_on, out.alias_name)) for out in output_layouts}
-    return only_sums and len(replicated) <= 1
+def plan_gradients(plan: Plan, tensors: Sequence[Tensor]) -> Gradients:
+    outputs = [output.layout for output in plan.outputs]
+    on_mesh = next(filter(None, map(layout_of, tensors)))
+    inputs = [layout_of(tensor) or on_mesh.with_splits([()] * tensor.ndim) for tensor in tensors]
+    layouts = [gradient_layout(layout, outputs) for layout in inputs]
+    specs = [
+        make_spec(plan.mesh, layout, tensor.shape, _contiguous_stride(tensor.shape), tensor.dtype)
+        for layout, tensor in zip(layouts, tensors, strict=True)
+    ]
+    pending_axes = [next(iter(layout.pending), None) for layout in layouts]
+    return Gradients(specs, list(map(_averaged_over, inputs)), pending_axes, _obstacle(inputs, outputs))
 
 
-class _Enter(torch.autograd.Function):
+def check_differentiable(plan: Plan, tensors: Sequence[Tensor]) -> None:
+    if plan.gradients.obstacle:
+        raise plan.rule.refusal(*plan.gradients.obstacle)
+    for number, axis in enumerate(plan.gradients.pending_axes):
+        if axis and not isinstance(tensors[number], DTensor) and tensors[number].requires_grad:
+            raise plan.rule.refusal(
+                f"input {number + 1} is a plain tensor, and its gradient would be a pending sum on {axis!r}",
+                "make it a DTensor",
+            )
+
+
+class Enter(torch.autograd.Function):
+    """Forward: the local tensors. Backward: labels their gradients with their layouts.
+
+    `plans` gets the call's plan before any backward pass, and `numbers` are the tensors' places in the call.
+    """
+
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, verdict: Verdict) -> DTensor:
-        ctx.layout, ctx.verdict = layout_of(tensor), verdict
-        local = tensor.to_local().detach()
-        return DTensor.from_local(
-            local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
-        )
+    def forward(ctx: Any, plans: list[Plan], numbers: list[int], *tensors: DTensor) -> tuple[Tensor, ...]:
+        ctx.plans, ctx.numbers = plans, numbers
+        ctx.set_materialize_grads(False)
+        return tuple([shard_of(tensor).detach() for tensor in tensors])
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
-        layout = gradient_layout(ctx.layout, ctx.verdict.output_layouts)
-        return from_shard(gradient.to_local(), gradient.device_mesh, layout, gradient.shape), None
+    def backward(ctx: Any, *locals_: Tensor | None) -> tuple[DTensor | None, ...]:
+        planned: Gradients = ctx.plans[0].gradients
+        labelled: list[DTensor | None] = [None, None]
+        for number, local, (receiver, _) in zip(ctx.numbers, locals_, ctx.next_functions, strict=True):
+            if local is None:
+                labelled.append(None)
+                continue
+            count = planned.averaged_over[number]
+            local = (local if count == 1 else local * count).contiguous()
+            # A leaf keeps a gradient that nothing else seems to hold, and later adds to it in place.
+            if local._base is not None and not hasattr(receiver, "ruled_output"):
+                local = local.clone()
+            labelled.append(wrap(local, planned.specs[number]))
+        return tuple(labelled)
 
 
-class _Leave(torch.autograd.Function):
+class Leave(torch.autograd.Function):
+    """Forward: wraps a local result. Backward: redistributes a gradient that is not split as the result."""
+
     @staticmethod
-    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh, layout: Layout, shape: torch.Size) -> DTensor:
-        ctx.layout = layout
-        return from_shard(local.detach(), mesh, layout, shape)
+    def forward(ctx: Any, local: Tensor, output: Output) -> DTensor:
+        ctx.ruled_output = output
+        return wrap(local.detach(), output.spec(local.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None, None]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("layout rules give first derivatives only; pass create_graph=False")
-        # Every summand of a pending sum has the whole gradient.
-        wanted = placements_of(ctx.layout.with_splits(ctx.layout.splits))
-        if gradient.placements != wanted:
-            gradient = gradient.redistribute(placements=wanted)
-        return gradient.to_local(), None, None, None
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
+        return _local_gradient(gradient, ctx.ruled_output.layout), None
+
+
+class Overwrite(torch.autograd.Function):
+    """`Leave` for an op in place: the result, computed on a copy, becomes the target's values and history."""
+
+    @staticmethod
+    def forward(ctx: Any, target: DTensor, local: Tensor, output: Output) -> DTensor:
+        ctx.ruled_output = output
+        shard_of(target).copy_(local)
+        ctx.mark_dirty(target)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[None, Tensor, None]:
+        return None, _local_gradient(gradient, ctx.ruled_output.layout), None
+
+
+def _local_gradient(gradient: DTensor, layout: Layout) -> Tensor:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("layout rules give first derivatives only; pass create_graph=False")
+    count = 1
+    if layout.is_partial():  # every part of a sum has the whole gradient, and of an average its share
+        count, layout = _averaged_over(layout), layout.with_splits(layout.splits)
+    if gradient.placements != placements_of(layout):
+        gradient = gradient.redistribute(placements=placements_of(layout))
+    local = shard_of(gradient)
+    # As a view, so that `Enter` can tell when the op only passed it on.
+    return local.view_as(local) if count == 1 else (local / count).view_as(local)
+
+
+def _obstacle(inputs: Sequence[Layout], outputs: Sequence[Layout]) -> tuple[str, str] | None:
+    for layout in (*inputs, *outputs):
+        for axis, reduction in layout.pending.items():
+            if reduction in ("max", "min"):
+                return (
+                    f"the gradient of input depends on which rank of {axis!r} holds the {reduction}",
+                    f"redistribute input to Replicate() on {axis!r} first, or detach it",
+                )
+    for axis in inputs[0].alias_name:
+        if len({output.is_replicated_on(axis) for output in outputs}) > 1:
+            return f"only some outputs are replicated on {axis!r}, so no input's gradient has a layout", (
+                "use torch.no_grad()"
+            )
+    return None
+
+
+def _averaged_over(layout: Layout) -> int:
+    return math.prod(size for size, op in zip(layout.mesh_shape, layout.partial, strict=True) if op == "avg")
+
+
+def _contiguous_stride(shape: Sequence[int]) -> list[int]:
+    return [math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))]

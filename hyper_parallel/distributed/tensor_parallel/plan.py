@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,6 +25,8 @@ from hyper_parallel.distributed.tensor_parallel.boundaries import (
     SumRows,
 )
 from hyper_parallel.distributed.tensor_parallel.heads import deal_heads
+from hyper_parallel.distributed.tensor_parallel.regions import Region
+from hyper_parallel.distributed.tensor_parallel.validation import validate_regions
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
@@ -35,6 +37,7 @@ class TensorParallelPlan:
         self._rank = mesh.get_local_rank()
         self._uses: Uses = {}
         self._edits: list[Callable[[], None]] = []
+        self._regions: list[Region] = []
 
     def split_attention(
         self, block: nn.Module, *, query: str, key: str, value: str, output: str, shared: Sequence[str]
@@ -60,6 +63,7 @@ class TensorParallelPlan:
         self._end_block(to_output, split_use(1, to_output.in_features, outputs, self._rank), idle=own.idle)
         self._begin_block(block, shared)
         self._edits.append(partial(setattr, block, "num_key_value_groups", own.group_size))
+        self._declare(block, to_output, idle=own.idle, num_key_value_groups=own.group_size)
 
     def split_mlp(
         self, block: nn.Module, *, inputs: Sequence[str], output: str, shared: Sequence[str]
@@ -75,6 +79,7 @@ class TensorParallelPlan:
             self._use_all(linear, Use(Shard(0)))
         self._end_block(to_output, Use(Shard(1)))
         self._begin_block(block, shared)
+        self._declare(block, to_output)
 
     def split_embedding(self, module: nn.Module) -> None:
         """By vocabulary."""
@@ -86,6 +91,7 @@ class TensorParallelPlan:
         self._use_all(embedding, Use(Shard(0)))
         rows = chunk_ranges(embedding.num_embeddings, self._mesh.size())[self._rank]
         self._edits.append(partial(LookUpOwnRows(self._mesh, rows).attach, embedding))
+        self._declare(embedding, summed=embedding)
 
     def split_head(self, module: nn.Module) -> None:
         """By vocabulary; the logits come out whole."""
@@ -94,10 +100,15 @@ class TensorParallelPlan:
         self._begin_block(head, shared=())
         sizes = [len(rows) for rows in chunk_ranges(head.out_features, self._mesh.size())]
         self._edits.append(partial(JoinVocabulary(self._mesh, sizes).attach, head))
+        self._declare(head, summed=None)
 
     def share_work(self, module: nn.Module) -> None:
         """Every rank holds all of `module` and runs it on other inputs."""
         self._use_all(module, SHARED_WORK)
+
+    def validate(self, model: nn.Module) -> None:
+        """Runs each split module under the layout rules. Comes before `apply`."""
+        validate_regions(model, self._regions, self._mesh)
 
     def apply(self, model: nn.Module, *, from_first_rank: bool) -> None:
         """Parameters that no style names are replicated."""
@@ -105,6 +116,13 @@ class TensorParallelPlan:
         distribute_state(model, self._mesh, self._uses, from_first_rank=from_first_rank)
         for edit in self._edits:
             edit()
+
+    def _declare(
+        self, block: nn.Module, summed: nn.Module | None, idle: bool = False, **settings: Any
+    ) -> None:
+        owners = set(block.modules())
+        uses = {(owner, name): use for (owner, name), use in self._uses.items() if owner in owners}
+        self._regions.append(Region(block, summed, uses, settings, idle))
 
     def _use_all(self, module: nn.Module, use: Use) -> None:
         for owner in module.modules():

@@ -1,81 +1,147 @@
 import json
 import re
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
 
-from conformance.checks.layout_oracle import judge_rules, judging, pieces, reference
-from conformance.checks.layout_oracle.examples import OUTPUT, Example, Held, Observation, Operand
-from conformance.checks.layout_oracle.signatures import signatures
-from conformance.findings import Failure
+from conformance.cases import PortSpec
+from conformance.checks.layout_oracle import Draw, Sample, Slot, pieces, sampling
+from conformance.checks.layout_oracle.examples import Example, Held, Observation, Op, Spread
+from conformance.checks.layout_oracle.judging import Oracle
+from conformance.checks.layout_oracle.placements import placements_of, spread_of
+from conformance.checks.layout_oracle.unsplit import unsplit_results
+from conformance.checks.layout_oracle.verdicts import findings_in
 from conformance.ranks.pool import RankPool
 from fixtures import faulty_rules
+from hyper_parallel.core.shard import register_rule, ruled_functions
+from tests.running import ROOT
+
+LIBRARY = PortSpec("hyper_parallel", "hyper_parallel")
 
 # For each planted fault: its op, and what the message must say.
 FAULTS = {
-    "ScatterTakesSplitIndex": ("scatter_", "the output"),
-    "ScatterIgnoresShapes": ("scatter_", "the output|the rule accepts"),
-    "BiasOnEveryRank": ("linear", r"the output, as .*P\(sum\)"),
-    "BiasOnceForEachAxis": ("linear", r"the output, as P\(sum\).P\(sum\)"),
-    "SumForgetsPending": ("sum", "the output"),
-    "TanhTakesPendingSum": ("tanh", r"the output, as .*P\(sum\)"),
-    "AddsToEverySummand": ("add", r"the output, as .*P\(sum\)"),
+    "ScatterTakesSplitIndex": ("scatter_", "output 1, as R, holds"),
+    "ScatterIgnoresShapes": ("scatter_", "output 1|the rule accepts"),
+    "BiasOnEveryRank": ("linear", r"output 1, as P\(sum\), holds"),
+    "BiasOnceForEachAxis": ("linear", r"output 1, as P\(sum\).P\(sum\), holds"),
+    "RefusesEverySplit": ("linear", "refused, though no data need move"),
+    "SumForgetsPending": ("sum", "output 1, as R, holds"),
+    "MeanOfMeans": ("mean", r"output 1, as P\(avg\), holds"),
+    "AddsToEverySummand": ("add", r"output 1, as P\(sum\), holds"),
+    "TanhTakesPendingSum": ("tanh", r"output 1, as P\(sum\), holds"),
+    "NegKeepsPendingMax": ("neg", r"output 1, as P\(max\), holds"),
+    "ArgmaxOfShards": ("argmax", r"output 1, as P\(max\), holds"),
+    "MaxForgetsEmptyShards": ("amax", r"output 1, as P\(max\), holds 0 "),
+    "ViewMovesNoData": ("view", "output 1, as S1, holds"),
+    "AssignsByGlobalIndex": ("index_put_", "output 1|the rule accepts"),
+    "EmbeddingForgetsPadding": ("embedding", "the gradient of tensor 2, as S0, holds"),
+    "CutsThroughHeadGroups": ("scaled_dot_product_attention", "enable_gqa=True"),
+    "CausalMaskOnSplitQueries": (
+        "scaled_dot_product_attention",
+        r"(?s)is_causal=True.*output 1, as S2, holds",
+    ),
+    "IgnoresAxisOrder": ("mul", r"cut in the axis order \[1, 0\]"),
     "WrongGradient": ("mul", "the gradient of tensor"),
-    "RoundsToFloat32": ("exp", "the output"),
-    "RefusesEverything": ("linear", "refused, though no data need move"),
+    "RoundsToFloat32": ("exp", "output 1, as R, holds"),
+    "ReducesSilently": ("sin", "the rule communicates: all_reduce"),
+    "TransposeCopies": ("transpose", "output 1 shares memory with an input only unsplit"),
+    "RefusesWithoutARemedy": ("softmax", "doesn't name a remedy"),
 }
+NEED_FOUR_RANKS = ("BiasOnceForEachAxis", "IgnoresAxisOrder", "MaxForgetsEmptyShards")
 
 
-def install(name):
-    getattr(faulty_rules, name)().install()
+def fixture_port(name):
+    return PortSpec(name, f"{ROOT}/fixtures/{name}")
 
 
-def failure_of(launcher, name):
-    world_size = 4 if name == "BiasOnceForEachAxis" else 2
-    with closing(RankPool(launcher, world_size, timeout=60)) as pool:
-        pool.run(install, name)
-        with pytest.raises(Failure) as caught:
-            judge_rules(pool, seed=0)
-    return caught.value.finding
+def report_on(oracle, name):
+    (op,) = [op for op in oracle.ops if op.name == name]
+    return op, oracle.judge(op)
 
 
-def judge_only(monkeypatch, op, **changes):
-    signature = replace(signatures()[op], **changes)
-    monkeypatch.setattr(judging, "signatures", lambda: {op: signature})
+def swap_rules(fault=None, original={}):  # noqa: B006  (kept on the rank between calls)
+    for function, rule in (original or original.update(ruled_functions()) or original).items():
+        register_rule(rule, function, replace=True)
+    if fault:
+        getattr(faulty_rules, fault)()
 
 
 @pytest.fixture(scope="module")
-def facts(ranks):
-    return judge_rules(ranks(2), seed=0)
+def faulty(launcher):
+    """Ranks of their own, on which each fault takes the place of the last."""
+    pools = {size: RankPool(launcher, size, timeout=20) for size in (2, 4)}
+
+    def oracle_with(fault, draws):
+        pool = pools[4 if fault in NEED_FOUR_RANKS else 2]
+        oracle = Oracle(pool, LIBRARY, seed=0, draws=draws)
+        pool.run(swap_rules, fault)
+        return oracle
+
+    yield oracle_with
+    for pool in pools.values():
+        pool.close()
 
 
-def test_the_table_has_the_verdicts_of_every_rule(facts):
-    assert json.loads(json.dumps(facts)) == facts
-    assert facts["unjudged"] == []
-    assert facts["verdicts"]["linear(x, weight, bias)"] == {
-        "R, R, R": "R",
-        "R, S0, S0": "S1",
-        "R, P(sum), R": "P(sum)",
-        "S0, R, R": "S0",
-        "S1, S1, R": "P(sum)",
-        "P(sum), R, R": "P(sum)",
-        "others": "refused",
+@contextmanager
+def oracle_for(launcher, port):
+    with closing(RankPool(launcher, 2, timeout=20)) as pool:
+        yield Oracle(pool, fixture_port(port), seed=0)
+
+
+def test_every_rule_has_samples_and_there_are_over_120(ranks):
+    oracle = Oracle(ranks(2), LIBRARY, seed=0)
+    assert oracle.unjudged == []
+    assert all(op.forms for op in oracle.ops)
+    assert len([op for op in oracle.ops if not op.name.endswith("_")]) >= 120
+
+
+def test_the_table_is_the_same_for_any_seed_and_number_of_ranks(ranks):
+    reports = [report_on(Oracle(ranks(size), LIBRARY, seed=size), "linear")[1] for size in (1, 2, 3)]
+    assert [report.wrong for report in reports] == [[]] * 3
+    assert reports[0].verdicts == reports[1].verdicts == json.loads(json.dumps(reports[2].verdicts))
+    assert set(reports[0].verdicts["F.linear(<5x3>, <2x3>, <2>)"].split("; ")) == {
+        "R,R,R -> R",
+        "R,S0,S0 -> S1",
+        "S0,R,R -> S0",
+        "S1,S1,R -> P(sum)",
+        "R,P(sum),R -> P(sum)",
+        "P(sum),R,R -> P(sum)",
+        "R,P(avg),R -> P(avg)",
+        "P(avg),R,R -> P(avg)",
     }
 
 
-@pytest.mark.parametrize("world_size", [3, 4])
-def test_the_rules_pass_with_one_table_for_any_seed_and_size(ranks, facts, world_size):
-    assert judge_rules(ranks(world_size), seed=world_size) == facts
+@pytest.mark.parametrize("name", ["view", "embedding", "addmm"])
+def test_rules_hold_on_three_real_axes(ranks, name):
+    _, report = report_on(Oracle(ranks(8), LIBRARY, seed=1, draws=30), name)
+    assert report.wrong == []
 
 
-def test_one_rank_passes_and_hypothesis_leaves_no_folder(ranks, monkeypatch, tmp_path):
-    judge_only(monkeypatch, "linear")
+def test_draws_reach_three_axes_reversed_orders_and_empty_shards():
+    tapes = [
+        bytes(torch.randint(256, (96,), generator=torch.Generator().manual_seed(n)).tolist())
+        for n in range(99)
+    ]
+    drawn = sampling.drawn_examples(Op("mul", ("torch.mul",)), 8, tapes, seed=0)
+    assert {example.mesh for example in drawn} == {(8,), (2, 4), (2, 2, 2)}
+    assert any("axis order" in str(example) and example.required for example in drawn)
+    assert any(0 in slot.shape for example in drawn for slot in example.sample.slots)
+
+
+def test_a_needless_refusal_is_reported_and_a_missing_gradient_is_tabled(ranks):
+    oracle = Oracle(ranks(2), LIBRARY, seed=0, draws=1)
+    assert report_on(oracle, "neg")[1].needless == {"torch.neg(<5x3>)": "P(max); P(min)"}
+    assert report_on(oracle, "sin")[1].needless == {}
+    assert "S0 -> P(max) (no gradient)" in report_on(oracle, "amax")[1].verdicts["torch.amax(<5x3>)"]
+
+
+def test_hypothesis_leaves_no_folder(ranks, monkeypatch, tmp_path):
+    oracle = Oracle(ranks(1), LIBRARY, seed=-1)
     monkeypatch.chdir(tmp_path)
     # Hypothesis fixes its default folder at import. This variable is read at the first use.
     monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path / ".hypothesis"))
-    assert "sum" in judge_rules(ranks(1), seed=-1)["unjudged"]
+    assert report_on(oracle, "abs")[1].wrong == []
     assert not list(tmp_path.iterdir())
 
 
@@ -83,40 +149,90 @@ def test_every_planted_fault_is_listed():
     assert {port.__name__ for port in faulty_rules.FaultyRulePort.__subclasses__()} == set(FAULTS)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_fails_whatever_is_drawn(launcher, monkeypatch, name):
-    op, problem = FAULTS[name]
-    judge_only(monkeypatch, op, draws=1)
-    finding = failure_of(launcher, name)
-    assert finding.where == op
-    assert finding.kind in ("value", "structure")
-    assert finding.ranks
-    assert re.search(problem, finding.message), finding.message
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_whatever_is_drawn(faulty, fault):
+    name, problem = FAULTS[fault]
+    _, report = report_on(faulty(fault, draws=1), name)
+    # The one draw is the simplest, so the fixed examples found it.
+    findings = [finding for _, finding in report.wrong if re.search(problem, finding.message)]
+    assert findings, report.wrong[:1]
+    assert (findings[0].where, bool(findings[0].ranks)) == (name, True)
+    assert findings[0].kind in ("value", "structure")
 
 
-def test_a_failure_comes_with_a_shrunk_example(launcher, monkeypatch):
-    judge_only(monkeypatch, "linear", draws=200)
-    finding = failure_of(launcher, "BiasOnEveryRank")
-    assert (finding.kind, finding.where, finding.ranks) == ("value", "linear", (0, 1))
-    assert re.search(r"linear\(<1 as \S+>, <1x1 as \S+>, <1 as \S+>\)", finding.message), finding.message
+def test_a_failure_comes_with_a_shrunk_example(faulty):
+    oracle = faulty("BiasOnEveryRank", draws=12)
+    finding = oracle.smallest_finding(*report_on(oracle, "linear"))
+    assert (finding.kind, finding.where) == ("value", "linear")
+    assert re.search(r"linear\(<1x1 as \S+>, <1x1 as \S+>, <1 as \S+>\)", finding.message), finding.message
+
+
+def test_a_user_s_rule_is_judged_from_its_samples(launcher):
+    with oracle_for(launcher, "own_rules.py:OwnRule") as oracle:
+        _, report = report_on(oracle, "center")
+    assert (report.wrong, oracle.unjudged) == ([], [])
+    assert report.verdicts == {"center(<3x2x5>)": "R -> R; S0 -> S0; S1 -> S1; P(sum) -> P(sum)"}
+    assert report.needless == {"center(<3x2x5>)": "P(avg)"}
+
+
+def test_a_user_s_wrong_rule_fails(launcher):
+    with oracle_for(launcher, "own_rules.py:WrongOwnRule") as oracle:
+        finding = oracle.smallest_finding(*report_on(oracle, "center"))
+    assert (finding.kind, finding.where) == ("value", "center")
+    assert "center(<2 as S0>)" in finding.message
+
+
+def test_a_rule_without_samples_is_named(launcher):
+    with oracle_for(launcher, "own_rules.py:RuleWithoutSamples") as oracle:
+        assert oracle.unjudged == ["trace"]
+
+
+def test_torch_s_own_dispatch_may_communicate(ranks):
+    _, report = report_on(Oracle(ranks(2), LIBRARY, seed=0, natively=True), "sin")
+    assert report.wrong == []
+    assert "P(sum) -> R" in report.verdicts["torch.sin(<5x3>)"]
 
 
 @pytest.mark.parametrize("places", [(0, 0), (1, "sum"), ("avg", "avg"), ("max", None), (0, "min")])
 def test_pieces_stand_for_the_whole(places):
-    whole, mesh = torch.arange(10.0, dtype=torch.float64).reshape(5, 2), (3, 2)
-    held = [pieces.piece_of(whole, places, mesh, at, seed=0) for at in pieces.coordinates(mesh)]
-    shards = [pieces.shard_of(whole, places, mesh, at) for at in pieces.coordinates(mesh)]
-    torch.testing.assert_close(pieces.reduce_pending(held, places, mesh), shards)
-    assert not torch.equal(held[0], held[1]) or not torch.equal(held[0], held[2])
+    slot, spread, mesh = Slot((5, 2), "ab"), Spread.of(*places), (3, 2)
+    held = [
+        pieces.input_piece(slot, 0, 0, spread, mesh, at).flatten().tolist() for at in pieces.coordinates(mesh)
+    ]
+    shards = [
+        pieces.shard_of(pieces.whole_input(slot, 0, 0), spread, mesh, at) for at in pieces.coordinates(mesh)
+    ]
+    for found, shard in zip(pieces.reduce_pending(held, places, mesh), shards, strict=True):
+        assert found == pytest.approx(shard.flatten().tolist())
+    assert held[0] != held[1] or held[0] != held[2]
 
 
-NEG = Example("neg", (2,), (Operand((1,), (None,)),), {}, required=False, with_gradients=False)
+def reversed_order_cuts_as_dtensor_gathers():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+
+    whole, spread, mesh = torch.arange(7.0), Spread((0, 0), (1, 0)), init_device_mesh("cpu", (2, 2))
+    local = pieces.shard_of(whole, spread, (2, 2), mesh.get_coordinate())
+    tensor = DTensor.from_local(local, mesh, placements_of(spread, (2, 2)), shape=whole.shape, stride=(1,))
+    assert spread_of(tensor.placements, (2, 2)) == spread
+    assert tensor.full_tensor().tolist() == whole.tolist()
+
+
+def test_a_reversed_order_means_what_it_means_to_dtensor(ranks):
+    ranks(4).run(reversed_order_cuts_as_dtensor_gathers)
+
+
+NEG = Example("neg", "torch.neg", Sample(Slot((1,), "a")), (2,), (Spread.of(None),), required=False)
 
 
 def observation(output=None):
-    values = {name: tensor.tolist() for name, tensor in reference.unsplit_results(NEG).items()}
-    values[OUTPUT] = output or values[OUTPUT]
-    return Observation(tensors={k: Held((1,), (None,), torch.float64, (1,), v) for k, v in values.items()})
+    results = unsplit_results(NEG.form, NEG.sample, 0, False)
+    values = {name: each.whole.tolist() for name, each in results.items()} | (
+        {"output 1": output} if output else {}
+    )
+    return Observation(
+        tensors={k: Held((1,), Spread.of(None), "torch.float64", (1,), v) for k, v in values.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,12 +245,28 @@ def observation(output=None):
     ],
 )
 def test_one_wrong_replica_is_named(second, problem):
-    reference.check(NEG, [observation(), observation()])
-    with pytest.raises(Failure, match=problem) as caught:
-        reference.check(NEG, [observation(), second])
-    assert caught.value.finding.ranks == (1,)
+    assert findings_in([NEG], [[observation()], [observation()]], natively=False) == [None]
+    (finding,) = findings_in([NEG], [[observation()], [second]], natively=False)
+    assert finding.ranks == (1,)
+    assert problem in finding.message
 
 
-def test_a_refusal_must_name_the_op():
-    with pytest.raises(Failure, match="doesn't name the op"):
-        reference.check(NEG, [Observation(refusal="too many values to unpack")] * 2)
+@pytest.mark.parametrize(
+    ("refusal", "lacking"),
+    [
+        ("input is split over 'axis0'; gather it", "the op"),
+        ("neg: it is split over 'axis0'; gather it", "an argument"),
+        ("neg: input is split; gather it", "a mesh axis"),
+        ("neg: input is split over 'axis0'", "a remedy"),
+    ],
+)
+def test_a_refusal_must_say_enough(refusal, lacking):
+    (finding,) = findings_in([NEG], [[Observation(refusal=refusal)]] * 2, natively=False)
+    assert f"doesn't name {lacking}" in finding.message
+
+
+def test_a_label_keeps_its_size_and_a_bad_slot_is_refused():
+    draw = Draw(2, bytes(range(0, 256, 37)))
+    assert draw.tensor("aB1").shape == (*draw.tensor("Ab").shape, 1)
+    with pytest.raises(ValueError, match="labels='a'"):
+        Slot((2, 3), "a")

@@ -1,129 +1,127 @@
-"""The rules for ops that work element by element, with broadcasting."""
+"""Ops that work element by element, with broadcasting."""
 
-import enum
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hyper_parallel.core.layout import Layout
-from hyper_parallel.core.shard.dtensors import layout_of
-from hyper_parallel.core.shard.ops.parallel_ops import (
-    Args,
-    DistributedOp,
-    Inferred,
-    Kwargs,
-    Preprocessed,
-    describe_split,
-)
-
-__all__ = ["ElementwiseDistributedOp", "Linearity"]
+from hyper_parallel.core.shard.errors import LayoutError
+from hyper_parallel.core.shard.operands import Operand
+from hyper_parallel.core.shard.ops.function_rules import Infer, rules
+from hyper_parallel.core.shard.ops.labels import broadcast
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.ops.pending import Passage, increasing, linear, selects
 
 
-class Linearity(enum.Enum):
-    """Which operands may hold a pending sum on one axis."""
-
-    NONE = enum.auto()
-    ALL_TOGETHER = enum.auto()  # a + b
-    ANY_ONE = enum.auto()  # a * b
-    FIRST = enum.auto()  # a / b
+def nonlinear(input: Any, other: Any = None, *others: Any, **options: Any) -> Layout:
+    return broadcast([input, other, others, options])
 
 
-class ElementwiseDistributedOp(DistributedOp):
-    """Operands must be split alike, apart from unsplit dimensions of size 1.
-
-    `cache_values`: `[operands, rounds]`. An operand is None for a number, and else its layout with, for each
-    dimension, whether its size is 1. `rounds` says that a rounding mode makes the op nonlinear.
-    """
-
-    def __init__(
-        self,
-        op_name: str,
-        operands: Sequence[str] = ("input",),
-        options: Sequence[str] = (),
-        linearity: Linearity = Linearity.NONE,
-    ) -> None:
-        super().__init__(op_name)
-        self.operands, self.options, self.linearity = tuple(operands), tuple(options), linearity
-        self.sound_for = () if linearity is Linearity.NONE else ("sum",)
-
-    def preprocess(self, args: Args, kwargs: Kwargs) -> Preprocessed:
-        # torch still reads add(a, 2, b) as add(a, b, alpha=2).
-        if len(args) > len(self.operands):
-            raise self.refusal(f"got {len(args)} positional arguments", "pass options by keyword")
-        call = self.bind(args, kwargs, self.operands, self.options)
-        operands = [
-            (layout_of(value), [size == 1 for size in value.shape]) if isinstance(value, Tensor) else None
-            for value in map(call.get, self.operands)
-        ]
-        return *self.localize(args, kwargs), [operands, call.get("rounding_mode") is not None]
-
-    def infer_layout(self, cache_values: Sequence[Any]) -> Inferred:
-        operands, rounds = cache_values
-        tensors = {name: operand for name, operand in zip(self.operands, operands, strict=True) if operand}
-        if not tensors:
-            raise self.refusal("no operand is a tensor")
-        checked = self.check_inputs({name: layout for name, (layout, _) in tensors.items()})
-        ndim = max(layout.ndim for layout in checked)
-        splits = [self._split_of(dim, tensors) for dim in range(-ndim, 0)]
-        summed = self._pending_axes(dict(zip(tensors, checked, strict=True)), rounds)
-        return (self.output_layout(checked[0], splits, summed),), None
-
-    def _split_of(self, dim: int, tensors: dict[str, tuple[Layout, list[bool]]]) -> tuple[str, ...]:
-        """The output's split on `dim`, which counts from the end."""
-        present = {
-            name: (layout.splits[dim], is_one[dim])
-            for name, (layout, is_one) in tensors.items()
-            if layout.ndim >= -dim
-        }
-        # An unsplit 1 stretches to any shard, an empty one included.
-        binding = [(name, axes, is_one) for name, (axes, is_one) in present.items() if axes or not is_one]
-        is_stretched = not all(is_one for _, _, is_one in binding)
-        for name, axes, is_one in binding:
-            if is_one and is_stretched:
-                raise self.refusal(
-                    f"dimension {dim} of {name} is broadcast, but {describe_split(axes)}",
-                    "gather that dimension first",
-                )
-            first_name, first_axes, _ = binding[0]
-            if axes != first_axes:
-                raise self.refusal(
-                    f"dimension {dim} is {describe_split(first_axes)} in {first_name}, "
-                    f"but {describe_split(axes)} in {name}",
-                    "redistribute one of them to match",
-                )
-        return binding[0][1] if binding else ()
-
-    def _pending_axes(self, layouts: dict[str, Layout], rounds: bool) -> list[str]:
-        axes = list(dict.fromkeys(axis for layout in layouts.values() for axis in layout.pending))
-        for axis in axes:
-            holders = [name for name, layout in layouts.items() if axis in layout.pending]
-            if objection := "a rounding mode is set" if rounds else self._objection_to(holders):
-                raise self.pending_refusal(holders[-1], layouts[holders[-1]], axis, but=objection)
-        return axes
-
-    def _objection_to(self, holders: list[str]) -> str | None:
-        others = [name for name in self.operands if name not in holders]
-        if self.linearity is Linearity.ALL_TOGETHER and others:
-            return f"{others[0]} is not, and would count once for each rank"
-        if self.linearity is Linearity.ANY_ONE and len(holders) > 1:
-            return f"so is {holders[0]}"
-        if self.linearity is Linearity.FIRST and holders != [self.operands[0]]:
-            return f"the op is linear only in {self.operands[0]}"
-        return None
+def _rising(input: Operand, inplace: bool = False) -> Layout:
+    return broadcast(input, increasing(input))
 
 
-def elementwise_rules() -> list[ElementwiseDistributedOp]:
-    rule, pair = ElementwiseDistributedOp, ("input", "other")
-    nonlinear = ("abs", "cos", "exp", "log", "rsqrt", "sigmoid", "sin", "sqrt", "square", "tanh")
-    return [
-        *(rule(name) for name in nonlinear),
-        *(rule(name, options=["inplace"]) for name in ("relu", "silu")),
-        rule("gelu", options=["approximate"]),
-        rule("neg", linearity=Linearity.ALL_TOGETHER),
-        *(rule(name, pair, ["alpha"], Linearity.ALL_TOGETHER) for name in ("add", "sub")),
-        rule("mul", pair, linearity=Linearity.ANY_ONE),
-        rule("div", pair, ["rounding_mode"], Linearity.FIRST),
-        rule("pow", ("input", "exponent")),
-        *(rule(name, pair) for name in ("maximum", "minimum")),
-    ]
+def _neg(input: Operand) -> Layout:
+    return broadcast(input, linear(input))
+
+
+def _add(input: Any, other: Any, *, alpha: Any = 1) -> Layout:
+    rising = increasing(input, other) if isinstance(alpha, int | float) and alpha > 0 else increasing(input)
+    return broadcast([input, other, alpha], linear(input, other) + rising)
+
+
+def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Layout:
+    return broadcast([input, other, alpha], linear(input, other))
+
+
+def _mul(input: Any, other: Any) -> Layout:
+    return broadcast([input, other], linear(input) + linear(other))
+
+
+def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Layout:
+    return broadcast([input, other], [] if rounding_mode else linear(input))
+
+
+def _pow(input: Any, exponent: Any) -> Layout:
+    return broadcast([input, exponent])
+
+
+def maximum(input: Operand, other: Operand) -> Layout:
+    return broadcast([input, other], [Passage("max", (input, other)), *increasing(input, other)])
+
+
+def minimum(input: Operand, other: Operand) -> Layout:
+    return broadcast([input, other], [Passage("min", (input, other)), *increasing(input, other)])
+
+
+def _clamp(input: Operand, min: Any = None, max: Any = None) -> Layout:
+    return broadcast([input, min, max], increasing(input))
+
+
+def _lerp(input: Operand, end: Operand, weight: Any) -> Layout:
+    return broadcast([input, end, weight], linear(input, end))
+
+
+def _addcmul(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Any = 1) -> Layout:
+    return broadcast([input, tensor1, tensor2, value], linear(input, tensor1) + linear(input, tensor2))
+
+
+def _addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Any = 1) -> Layout:
+    return broadcast([input, tensor1, tensor2, value], linear(input, tensor1))
+
+
+def _where(condition: Operand, input: Any, other: Any) -> Layout:
+    return broadcast([condition, input, other], selects(input, other))
+
+
+def _where_method(input: Operand, condition: Operand, other: Any) -> Layout:
+    return _where(condition, input, other)
+
+
+def _masked_fill(input: Operand, mask: Operand, value: Any) -> Layout:
+    return broadcast([input, mask, value], selects(input, value))
+
+
+def _dropout(input: Operand, p: float = 0.5, training: bool = True, inplace: bool = False) -> Layout:
+    if training and p:
+        raise LayoutError(
+            f"with p={p}, whether replicas of input stay alike would depend on the ranks' random states",
+            "call it in eval mode, or on to_local()",
+        )
+    return broadcast(input, selects(input))
+
+
+def _with_in_place(infer: Infer, names: str) -> list[DistributedOp]:
+    in_place = [f"{name}_" for name in names.split() if hasattr(Tensor, f"{name}_")]
+    return rules(infer, f"{names} {' '.join(in_place)}")
+
+
+RULES = [
+    *_with_in_place(
+        nonlinear,
+        """abs cos sin tan log log1p log2 sqrt rsqrt square reciprocal sign round nan_to_num isnan isinf
+        isfinite gelu silu mish elu leaky_relu softplus logsigmoid atan2 remainder floor_divide
+        eq ne lt le gt ge logical_and logical_or logical_xor logical_not
+        bitwise_and bitwise_or bitwise_xor bitwise_not""",
+    ),
+    *rules(nonlinear, "__eq__ __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __invert__", [Tensor]),
+    *rules(nonlinear, "__pow__ __ipow__ __rpow__ __rdiv__ __floordiv__ __rfloordiv__ __rmod__", [Tensor]),
+    *_with_in_place(_rising, "exp expm1 erf sigmoid tanh relu floor ceil"),
+    *_with_in_place(_neg, "neg positive"),
+    *_with_in_place(_add, "add"),
+    *_with_in_place(_sub, "sub rsub __rsub__"),
+    *_with_in_place(_mul, "mul"),
+    *_with_in_place(_div, "div true_divide"),
+    *_with_in_place(_pow, "pow"),
+    *rules(maximum, "maximum"),
+    *rules(minimum, "minimum"),
+    *_with_in_place(_clamp, "clamp clip clamp_min clamp_max"),
+    *_with_in_place(_lerp, "lerp"),
+    *_with_in_place(_addcmul, "addcmul"),
+    *_with_in_place(_addcdiv, "addcdiv"),
+    *rules(_where, "where", [torch]),
+    *rules(_where_method, "where", [Tensor]),
+    *_with_in_place(_masked_fill, "masked_fill"),
+    *rules(_dropout, "dropout", [torch.nn.functional]),
+]

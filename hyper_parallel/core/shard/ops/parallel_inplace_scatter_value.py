@@ -6,15 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from hyper_parallel.core.layout import Layout, is_integer
+from hyper_parallel.core.shard.arguments import Args, Kwargs
 from hyper_parallel.core.shard.dtensors import layout_of
-from hyper_parallel.core.shard.ops.parallel_ops import (
-    Args,
-    DistributedOp,
-    Inferred,
-    Kwargs,
-    Preprocessed,
-    describe_split,
-)
+from hyper_parallel.core.shard.errors import describe_split
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp, Inferred, Preprocessed
 
 __all__ = ["InplaceScatterValueDistributedOp"]
 

@@ -1,16 +1,20 @@
 """The base of every layout rule."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hyper_parallel.core.layout import Layout, is_integer
-from hyper_parallel.core.shard.arguments import map_tensors, tensors_in
-from hyper_parallel.core.shard.dtensors import layout_of, local_of
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.core.layout import Layout
+from hyper_parallel.core.shard.arguments import Args, Kwargs, map_tensors, tensors_in
+from hyper_parallel.core.shard.dtensors import layout_of
+from hyper_parallel.core.shard.errors import LayoutError, must_reduce
+from hyper_parallel.core.shard.operands import normalize_dim
 
 __all__ = ["DistributedOp"]
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Preprocessed = tuple[Args, Kwargs, list[Any]]
 Inferred = tuple[tuple[Layout, ...], Any]
 
@@ -23,6 +27,9 @@ class DistributedOp:
     """
 
     sound_for: tuple[str, ...] = ()
+    owners: tuple[Any, ...] = (torch, Tensor, torch.nn.functional)
+    # False where `preprocess` only unwraps the call and describes it, which the dispatcher does faster.
+    has_own_preprocess = True
 
     def __init__(self, op_name: str) -> None:
         if not isinstance(op_name, str) or not op_name:
@@ -49,11 +56,24 @@ class DistributedOp:
         """What to run on the local tensors in place of `func`, or None. Cached."""
         return None
 
-    def refusal(self, problem: str, remedy: str | None = None) -> ValueError:
-        return ValueError(f"{self.op_name}: {problem}" + (f"; {remedy}" if remedy else ""))
+    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """The unsplit op on meta tensors, which gives the outputs' whole shapes. Cached."""
+        return func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+
+    def variant_for(self, args: Args, kwargs: Kwargs) -> "DistributedOp":
+        """The rule for this call, where one function has overloads that need different ones."""
+        return self
+
+    def torch_functions(self) -> list[Callable[..., Any]]:
+        """What `owners` have under the op's name. An attribute, such as `Tensor.T`, runs as its getter."""
+        found: list[Any] = [getattr(owner, self.op_name, None) for owner in self.owners]
+        return [each if callable(each) else each.__get__ for each in found if _is_op(each)]
+
+    def refusal(self, problem: str, remedy: str | None = None) -> LayoutError:
+        return LayoutError(problem, remedy, self.op_name)
 
     def localize(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return map_tensors(local_of, (tuple(args), kwargs))
+        return map_tensors(_to_local, (tuple(args), kwargs))
 
     def bind(
         self, args: Args, kwargs: Kwargs, required: Sequence[str], optional: Sequence[str] = ()
@@ -83,46 +103,26 @@ class DistributedOp:
             checked.append(layout)
         return checked
 
-    def check_pending(self, values: Sequence[Any], name: str | None = None) -> None:
+    def check_pending(self, values: Sequence[Any], name: str = "an input") -> None:
         for layout in _layouts_in(values):
             for axis, op in layout.pending.items():
                 if op not in self.sound_for:
-                    raise self.pending_refusal(name or "an input", layout, axis)
-
-    def pending_refusal(self, name: str, layout: Layout, axis: str, but: str = "") -> ValueError:
-        problem = f"{name} is partial, with a pending {layout.pending[axis]} on {axis!r}"
-        return self.refusal(problem + (f", but {but}" if but else ""), f"reduce it over {axis!r} first")
+                    error = must_reduce(name, axis, op)
+                    raise self.refusal(error.problem, error.remedy)
 
     def normalize_dim(self, dim: Any, ndim: int) -> int:
-        """As in torch, a tensor with no dimensions takes 0 and -1."""
-        count = max(ndim, 1)
-        if not is_integer(dim):
-            raise self.refusal(f"dim={dim!r} is no integer")
-        if not -count <= dim < count:
-            raise self.refusal(f"dim={dim} is out of range for {ndim} dimensions")
-        return dim % count
-
-    def output_layout(self, mesh: Layout, splits: Sequence[tuple[str, ...]], summed: Iterable[str]) -> Layout:
-        """With a sum pending on each of `summed`. Refuses an axis that would have two jobs."""
-        jobs = [(axis, f"split dimension {dim}") for dim, axes in enumerate(splits) for axis in axes]
-        jobs += [(axis, "hold a pending sum") for axis in summed]
-        taken: dict[str, str] = {}
-        for axis, job in jobs:
-            if axis in taken:
-                raise self.refusal(
-                    f"in the output, {axis!r} would have to {taken[axis]} and also {job} for another input",
-                    f"replicate one of the inputs over {axis!r} first",
-                )
-            taken[axis] = job
-        layout = mesh.with_splits(splits)
-        for axis in taken:
-            if layout.dim_split_by(axis) is None:
-                layout = layout.with_partial(axis, "sum")
-        return layout
+        try:
+            return normalize_dim(dim, ndim)
+        except LayoutError as error:
+            raise self.refusal(error.problem) from None
 
 
-def describe_split(axes: Sequence[str]) -> str:
-    return f"split over {' then '.join(map(repr, axes))}" if axes else "unsplit"
+def _is_op(attribute: Any) -> bool:
+    return callable(attribute) or hasattr(attribute, "__get__")
+
+
+def _to_local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _layouts_in(values: Sequence[Any]) -> Iterator[Layout]:

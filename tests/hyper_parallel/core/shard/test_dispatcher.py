@@ -5,9 +5,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.nn.functional import linear, relu, silu
+from torch.nn.functional import dropout, linear, one_hot, silu
 
 from hyper_parallel.core.shard import DistributedOp, dispatch, register_rule
+from hyper_parallel.core.shard.registry import RULES
 
 scatter_ = torch.Tensor.scatter_
 REPLICATED, ROWS, COLUMNS = Replicate(), Shard(0), Shard(1)
@@ -112,13 +113,13 @@ def a_user_s_rule_is_asked_once_and_never_sees_a_pending_sum():
         def get_expand_impl(self, func, infer_result, cache_values):
             calls.append("get_expand_impl")
 
-    # Under a ruled op's name, so that these shared ranks list no further op.
-    register_rule(Rule("mul"), double)
+    register_rule(Rule("double"), double)
     for size in (3, 5):
         assert dispatch(double, spread(torch.ones(size), ROWS)).full_tensor().tolist() == [2] * size
     assert calls == ["preprocess", "infer_layout", "get_expand_impl", "preprocess"]
     with pytest.raises(ValueError, match="pending sum on 'tp'"):
         dispatch(double, DTensor.from_local(torch.ones(3), mesh(), [Partial()]))
+    del RULES[double]  # other tests share these ranks
 
 
 def calls_that_a_rule_would_misread_are_refused():
@@ -127,11 +128,19 @@ def calls_that_a_rule_would_misread_are_refused():
     elsewhere = DTensor.from_local(torch.ones(2, 2), other_ranks, [ROWS])
     for call, message in [
         (lambda: dispatch(torch.add, x, elsewhere), "add: .*different meshes"),
-        (lambda: dispatch(torch.add, x, torch.ones(2, 2)), "add: other is a plain tensor"),
+        (lambda: dispatch(torch.add, x, torch.ones(4, 2)), "add: .*dimension 0 of other is unsplit"),
+        (
+            lambda: dispatch(torch.Tensor.add_, torch.ones(2), spread(torch.ones(2), REPLICATED)),
+            "add_: .*plain",
+        ),
         (lambda: dispatch(torch.sum, x, axis=0), "sum: .*axis"),
         (lambda: dispatch(torch.neg, x, out=x), "neg: out="),
-        (lambda: dispatch(relu, x, inplace=True), "relu: .*inplace"),
-        (lambda: dispatch(scatter_, x, 1, spread(first_column(4), ROWS), x), "scatter_: value is a tensor"),
+        (lambda: dispatch(scatter_, x, 1, first_column(4), 5), "scatter_: index is a plain tensor"),
+        (lambda: dispatch(dropout, x, 0.5), "dropout: .*random states"),
+        (lambda: dispatch(torch.Tensor.to, x, "meta"), "to: input would leave its mesh's device"),
+        (lambda: dispatch(torch.Tensor.view, x, torch.int32), "view: input is viewed as another dtype"),
+        (lambda: dispatch(torch.Tensor.__getitem__, x, x > 0), "__getitem__: index is a mask"),
+        (lambda: dispatch(one_hot, x.long()), "one_hot: .*pass num_classes"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -4,16 +4,17 @@ import re
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy, linear
 
 from hyper_parallel.core import Layout
 from hyper_parallel.core.shard import rule_for
+from hyper_parallel.core.shard.operands import Operand
 from hyper_parallel.core.shard.ops.parallel_inplace_scatter_value import InplaceScatterValueDistributedOp
 
 MESH = Layout((2, 4), ("dp", "tp"))
 ROWS, COLUMNS, WHOLE = MESH("dp", "None"), MESH("None", "tp"), MESH("None", "None")
 PENDING = WHOLE.with_partial("tp", "sum")
 SCATTER = InplaceScatterValueDistributedOp("scatter_")
-MATRIX = [False, False]
 
 
 @pytest.mark.parametrize("dim", [1, -1])
@@ -47,24 +48,56 @@ def test_scatter_refuses(cache_values, message):
         SCATTER.infer_layout(cache_values)
 
 
+def operand(layout, shape=(8, 8), dtype=torch.float32):
+    return Operand(layout, shape, dtype, (0, 0))
+
+
+def infer(func, *args, **kwargs):
+    return rule_for(func).infer_layout([args, kwargs])[0]
+
+
 def test_linear_on_two_axes():
-    inferred = rule_for(torch.nn.functional.linear).infer_layout([MESH("dp", "tp"), COLUMNS])
-    assert inferred == ((ROWS.with_partial("tp", "sum"),), None)
+    assert infer(linear, operand(MESH("dp", "tp")), operand(COLUMNS)) == (ROWS.with_partial("tp", "sum"),)
+
+
+def test_heads_come_out_of_features_only_where_the_ranks_divide_them():
+    assert infer(torch.reshape, operand(COLUMNS, (3, 24)), (3, 4, 6)) == (MESH("None", "tp", "None"),)
+    with pytest.raises(ValueError, match=r"reshape: dimension 1 of input is split over 'tp', but no dim"):
+        infer(torch.reshape, operand(COLUMNS, (3, 24)), (3, 6, 4))
 
 
 @pytest.mark.parametrize(
-    ("func", "cache_values", "message"),
+    ("func", "args", "message"),
     [
-        (torch.nn.functional.linear, [ROWS, ROWS], "'dp' would have to split dimension 0 and also split"),
-        (torch.nn.functional.linear, [MESH("None", ("dp", "tp")), MESH("None", ("tp", "dp"))], "the last"),
-        (torch.sum, [PENDING, None, False, torch.int64], "would round each part"),
-        (torch.sum, [WHOLE.with_partial("tp", "max"), None, False, None], "pending max on 'tp'"),
-        (torch.add, [[(PENDING, MATRIX), None], False], "other is not, and would count once for each rank"),
-        (torch.add, [[(ROWS, MATRIX), (ROWS, [True, False])], False], "-2 of other is broadcast"),
-        (torch.add, [[(ROWS, MATRIX), (None, MATRIX)], False], "other is a plain tensor"),
-        (torch.mul, [[(MESH(("dp", "tp")), [False]), (MESH(("tp", "dp")), [False])], False], "dimension -1"),
+        (
+            linear,
+            [operand(ROWS)] * 2,
+            "'dp' splits dimension 0 of input and also splits dimension 0 of weight",
+        ),
+        (
+            linear,
+            [operand(MESH("None", ("dp", "tp"))), operand(MESH("None", ("tp", "dp")))],
+            "'dp' then 'tp', but dimension 1 of weight is split over 'tp' then 'dp'; redistribute",
+        ),
+        (torch.Tensor.bfloat16, [operand(PENDING)], "pending sum on 'tp'"),
+        (torch.sum, [operand(WHOLE.with_partial("tp", "max"))], "pending max on 'tp'"),
+        (torch.sum, [operand(ROWS.with_partial("tp", "avg"), dtype=torch.int64)], "int64 can't hold"),
+        (torch.add, [operand(PENDING), 2], "2 is not, and would count once for each rank; reduce it"),
+        (
+            torch.add,
+            [operand(ROWS), operand(ROWS, (1, 8))],
+            "dimension 0 of other is split over 'dp', but it is b",
+        ),
+        (torch.mul, [operand(PENDING)] * 2, "other is partial, with a pending sum on 'tp', but so is input"),
+        (torch.cat, [[operand(WHOLE), operand(ROWS)]], "dimension 0 of tensors[1] is split over 'dp'"),
+        (
+            torch.where,
+            [operand(WHOLE.with_partial("dp", "max"), dtype=torch.bool), operand(WHOLE), 0],
+            "condition is partial",
+        ),
+        (cross_entropy, [operand(ROWS), operand(MESH("dp"), (8,), torch.int64)], "use reduction='sum'"),
     ],
 )
-def test_a_refusal_names_the_op_and_the_reason(func, cache_values, message):
+def test_a_refusal_names_the_op_and_the_reason(func, args, message):
     with pytest.raises(ValueError, match=f"^{func.__name__}: .*{re.escape(message)}"):
-        rule_for(func).infer_layout(cache_values)
+        infer(func, *args)
