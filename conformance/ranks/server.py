@@ -1,5 +1,6 @@
 """The fork server: imports once, computes nothing, and starts a worker for each request."""
 
+import gc
 import importlib
 import json
 import os
@@ -43,8 +44,12 @@ def _record_exits(running: dict[int, WorkerFiles]) -> None:
 
 
 def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork: bool) -> None:
+    # A collection in a worker would touch, and so copy, every page of what is imported here.
+    gc.disable()
     for module in preload if fork else ():
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     served = socket.socket(fileno=served_fd)
     running: dict[int, WorkerFiles] = {}
     while True:
