@@ -1,6 +1,5 @@
 """The two ways to a parallel model."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
-from hyper_parallel.distributed.shared_rng import shared_random_state
+from hyper_parallel.distributed.whole_model import make_methods_collective
 from hyper_parallel.models import builtin_recipes
 from hyper_parallel.recipes.apply import apply_recipe
 from hyper_parallel.recipes.loader import load_recipe
@@ -62,14 +61,22 @@ def from_pretrained(
     except (OSError, ValueError) as error:
         raise ValueError(f"path_or_id={str(path_or_id)!r} is no model folder or hub id: {error}") from error
     recipe_path = _recipe_path(recipe, config)
-    is_text_model = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = (
-        transformers.AutoModelForCausalLM if is_text_model else transformers.AutoModelForImageTextToText
+    model, loaded = _model_class(config).from_pretrained(
+        path_or_id, output_loading_info=True, **loading_options
     )
-    model, loaded = auto.from_pretrained(path_or_id, output_loading_info=True, **loading_options)
     # Weights that the checkpoint lacks are drawn at random, differently on each rank.
     ranks_may_differ = bool(loaded["missing_keys"] or loaded["mismatched_keys"])
     return _split(model, mesh, recipe_path, options, from_first_rank=ranks_may_differ)
+
+
+def _model_class(config: Any) -> Any:
+    """The class that was saved, or else the family's language model."""
+    for name in config.architectures or ():
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def _check_setup(mesh: DeviceMesh, options: dict[str, Any]) -> None:
@@ -109,12 +116,5 @@ def _split(
         apply_recipe(model, mesh["tp"], recipe, options, from_first_rank=from_first_rank)
     except ValueError as error:
         raise ValueError(f"recipe={str(path)!r}: {error}") from error
-    if hasattr(model, "generate"):
-        vars(model)["generate"] = functools.partial(_generate_in_step, model)
+    make_methods_collective(model)
     return model
-
-
-def _generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' `generate`. Left alone, ranks would sample different tokens and sum unrelated parts."""
-    with shared_random_state(model):
-        return type(model).generate(model, *args, **kwargs)

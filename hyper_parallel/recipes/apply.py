@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
 from hyper_parallel.distributed.tensor_parallel.plan import TensorParallelPlan
+from hyper_parallel.distributed.whole_model import share_dropout_masks
 from hyper_parallel.recipes.schema import Attention, Embedding, Head, Mlp, Override, Recipe
 
 
@@ -43,6 +44,7 @@ def apply_recipe(
     if options.get("validate"):
         plan.validate(model)
     plan.apply(model, from_first_rank=from_first_rank)
+    share_dropout_masks(model, modules.values())
     if adapter:
         adapter.route(EncoderRuntime(adapter, mesh).encode)
 

@@ -141,6 +141,50 @@ def test_from_pretrained_gives_the_saved_model(ranks, tmp_path, family, batch):
         assert_close(logits, reference(**small_batch(batch, family)).logits)
 
 
+def save(folder):
+    model = parallelize(small_model(tie_word_embeddings=True, vocab_size=97), tp_mesh())
+    with pytest.raises(OSError, match="Not a directory"):
+        model.save_pretrained("/dev/null/model")
+    model.save_pretrained(folder)
+
+
+def test_save_pretrained_writes_the_whole_model(ranks, tmp_path):
+    ranks(2).run(save, tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    expected = small_model(tie_word_embeddings=True, vocab_size=97).state_dict()
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+
+
+def classifier_gradient(folder):
+    model = from_pretrained(folder, tp_mesh()).train()
+    torch.manual_seed(dist.get_rank())
+    model(**small_batch("unmasked")).logits.square().sum().backward()
+    return model.score.weight.grad.to_local()
+
+
+def test_a_saved_classifier_loads_and_its_replicas_agree_under_dropout(ranks, tmp_path):
+    transformers.Qwen3ForTokenClassification(small_model().config).save_pretrained(tmp_path)
+    first, second = ranks(2).run(classifier_gradient, tmp_path)
+    assert first.equal(second)
+
+
+def gradients_after_later_changes():
+    reference = small_model()
+    gradients = []
+    for model in (copy.deepcopy(parallelize(copy.deepcopy(reference), tp_mesh())).to("cpu"), reference):
+        gain = torch.ones(64, requires_grad=True)
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args, gain=gain: (args[0] * gain,))
+        model(**small_batch("unmasked")).logits.square().mean().backward()
+        shared = model.model.layers[0].self_attn.q_norm.weight.grad
+        gradients.append([gain.grad, shared.to_local() if isinstance(shared, DTensor) else shared])
+    return gradients
+
+
+def test_copying_moving_and_hooking_a_parallel_model_keep_gradients_whole(ranks):
+    for found, expected in ranks(2).run(gradients_after_later_changes):
+        assert_close(found, expected)
+
+
 def reject_bad_calls(folder):
     mesh = tp_mesh()
     with pytest.raises(ValueError, match="needs 3 ranks, but there are 2"):

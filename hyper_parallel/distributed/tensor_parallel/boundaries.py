@@ -1,6 +1,8 @@
 """Hooks at the edges of a split module: where whole activations become parts, and whole again."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,10 +18,11 @@ class EnterBlock:
     mesh: DeviceMesh
 
     def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self._before, with_kwargs=True)
+        # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
+        vars(module)["forward"] = partial(self._enter, module.forward)
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._shared(args), {name: self._shared(value) for name, value in kwargs.items()}
+    def _enter(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*self._shared(args), **{name: self._shared(value) for name, value in kwargs.items()})
 
     def _shared(self, value: Any) -> Any:
         if type(value) is tuple:
