@@ -1,5 +1,6 @@
 """Every parameter's gradient: accumulated from a loss on the logits, then from the model's own loss."""
 
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,20 +15,24 @@ from conformance.families.reference import auxiliary_loss_options
 _LABELLED = "right-padded"
 
 
-def run(trial: Trial) -> None:
+def run(trial: Trial) -> dict[str, list[str]]:
     holdings = build_and_map(trial)
     names = batch_names(trial.case.subject)
     has_own_step = "train_step" in trial.hooks
     with_labels = _LABELLED in names and not has_own_step
     accumulated = tuple(name for name in names if name != _LABELLED or not with_labels)
     optional = ("",) if has_own_step else ()
-    judge_program(
+    collectives = judge_program(
         trial,
         Program(f"{len(accumulated)} accumulated batches", _accumulate, accumulated, optional),
         holdings,
     )
     if with_labels:
-        judge_program(trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings)
+        collectives = judge_program(
+            trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings
+        )
+    schedule = groupby(f"{call.op}{call.place}" for call in collectives)
+    return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 
 
 def _accumulate(model: nn.Module, rows: Rows, *names: str) -> dict[str, Tensor]:

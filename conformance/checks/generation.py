@@ -7,12 +7,12 @@ from conformance.driving import decoding
 from conformance.driving.decoding import Decoded, Truth
 from conformance.driving.expectations import exact_reference, remembered
 from conformance.driving.trial import Trial
-from conformance.families.subject import BASE, Subject
+from conformance.families.subject import Subject
 
 
 def run(trial: Trial) -> dict[str, list[str]] | None:
     subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
-    names = ["prompts"] + ["one-token prompts"] * (subject.variant == BASE)
+    names = ["prompts"] + ["one-token prompts"] * subject.variant.odd_lengths
     names += ["mixed images"] * subject.family.sees_images
     loops = {"generate": "generate"}
     if trial.port_is_library:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from conformance.compare.bounds import Expected, distance
+from conformance.compare.shard_map import in_short
 from conformance.driving import on_rank
 from conformance.driving.holdings import Holdings, build_and_map
 from conformance.driving.precision import in_float32
@@ -29,10 +30,13 @@ def run(trial: Trial) -> dict[str, Any]:
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
     differences = diff_inventories(build_model_inventory(holdings.reference), candidate)
-    return {
+    changes = {
         difference.path: f"{difference.category.value}: {_change(difference.reference, difference.candidate)}"
         for difference in differences
     }
+    weights = weights_of(holdings.reference)
+    shards = {name: in_short(pieces, weights[name].shape) for name, pieces in holdings.pieces.items()}
+    return {"differences": changes, "shards": shards}
 
 
 def _nothing_is_split(holdings: Holdings) -> bool:

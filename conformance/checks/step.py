@@ -75,7 +75,7 @@ def _schedule(subject: Subject, shards: int, clips: bool) -> _Schedule:
     batches = tuple(batch_names(subject)[-2:])
     model = exact_reference(subject)
     _average_gradients(model, subject, shards, batches[0])
-    norm = float(torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
+    norm = float(torch.nn.utils.get_total_norm(_every_gradient(model)))
     max_norm = norm / 4 if clips else None
     return _Schedule(batches, _STEP_LENGTH / (max_norm or norm), max_norm)
 
@@ -84,8 +84,16 @@ def _average_gradients(model: nn.Module, subject: Subject, shards: int, name: st
     model.zero_grad()
     for rows in (Rows(subject, shard, shards) for shard in range(shards)):
         rows.train(model, {name: rows.batch(name, model)})
-    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / shards
+    for gradient in _every_gradient(model):
+        gradient /= shards
+
+
+def _every_gradient(model: nn.Module) -> list[Tensor]:
+    """An expert with no token may have none. The optimizer would pass it over, and lose its momentum."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
 def _on_reference(model: nn.Module, subject: Subject, shards: int, schedule: _Schedule) -> dict[Key, Tensor]:
@@ -126,6 +134,7 @@ def _on_port(
             if schedule.max_norm:
                 norm = whole(built.port.clip_gradients(built.model, schedule.max_norm))
                 seen[_NORM.format(number)] = plain_copy(torch.as_tensor(norm).squeeze())
+            _every_gradient(local_state.at_rest(built.model))
             optimizer.step()
         seen.update(_outputs_afterwards(built.model, rows, schedule))
     pairs = ((name, before[name].values, after.values) for name, after in local_state.local_tensors().items())

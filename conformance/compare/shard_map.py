@@ -13,6 +13,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from conformance.findings import name_ranks
+
 UNKNOWN = -1
 
 
@@ -92,3 +94,18 @@ def find_pieces(
         mask[mask.clone()] = same
         if same.any():
             yield Piece(rank, name, mask, reference_name, index[same].int())
+
+
+def in_short(pieces: Sequence[Piece], shape: torch.Size) -> str:
+    """'[0:40, :] on rank 0; [40:80, :] on rank 1'. A part that is no box gets a count too."""
+    holders: dict[str, set[int]] = {}
+    for piece in pieces:
+        along = torch.unravel_index(piece.reference_index, shape) if shape else ()
+        spans = [(int(index.min()), int(index.max()) + 1) for index in along]
+        box = ", ".join(
+            ":" if b - a == size else f"{a}:{b}" for (a, b), size in zip(spans, shape, strict=True)
+        )
+        count = len(piece.reference_index)
+        part = f"[{box}]" if count == math.prod(b - a for a, b in spans) else f"{count} in [{box}]"
+        holders.setdefault(part, set()).add(piece.rank)
+    return "; ".join(f"{part} on {name_ranks(ranks)}" for part, ranks in holders.items())

@@ -18,6 +18,7 @@ from conformance.driving.tensors import plain_copy
 from conformance.driving.trial import Trial
 from conformance.families.subject import Subject
 from conformance.findings import Failure
+from conformance.ranks.journal import Call
 
 # A data shard and an output's name, or None and a parameter's.
 Key = tuple[int | None, str]
@@ -42,10 +43,11 @@ class Program:
         return self.run(on_rank.built().model, Rows.of_this_rank())
 
 
-def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> None:
-    """On the port that is built. With `holdings`, the parameters' gradients are judged too."""
+def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[Call]:
+    """On the port that is built. With `holdings`, gradients are judged too. Returns rank 0's collectives."""
     expected = _expect(trial.case.subject, trial.case.mesh.data_shards, program)
     by_rank = trial.pool.run(_run_on_port, program, expected.routing)
+    collectives = trial.pool.journals()[0]
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
 
     def compare_outputs(of_backward_pass: bool) -> None:
@@ -73,6 +75,7 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
             right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
             raise locate_backward(trial, replay_of(trial, program, first), first, right)
     compare_outputs(of_backward_pass=True)
+    return collectives
 
 
 def replay_of(trial: Trial, program: Program, failure: Failure) -> Replay:

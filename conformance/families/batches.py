@@ -23,7 +23,6 @@ _LENGTHS = {
     "packed": 20,
     "prompts": 8,
     "one-token": 4,
-    "one-token prompts": 1,
 }
 _USERS_BATCHES = ("first", "second")
 
@@ -111,7 +110,7 @@ def _as_video(config: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) -> dict[str, Any]:
-    length = _LENGTHS[name] + subject.variant.odd_lengths
+    length = 1 if name == "one-token prompts" else _LENGTHS[name] + subject.variant.odd_lengths
     ids = _token_ids(config, (_ROWS, length), generator)
     positions = torch.arange(length).expand(_ROWS, -1)
     if name in ("unmasked", "one-token prompts"):

@@ -74,7 +74,7 @@ class RankPool:
             worker.files.path("calls").write_bytes(b"")
             worker.send(request)
         replies = self._await_replies(timeout)
-        disagreement = find_disagreement(self._journals())
+        disagreement = find_disagreement(self.journals())
         values = [reply.value for _, reply in sorted(replies.items()) if isinstance(reply, Returned)]
         if len(values) < self.world_size:
             raise explain_errors(self._workers, replies, disagreement)
@@ -107,7 +107,7 @@ class RankPool:
         return replies
 
     def _raise_if_hung(self, busy: list[int], stalled: float, timeout: float) -> None:
-        journals = self._journals()
+        journals = self.journals()
         disagreement = find_disagreement(journals)
         # A rank that has finished will not join any more, so there is nothing to wait for.
         is_certain = disagreement and (disagreement.certain or set(disagreement.ranks) - set(busy))
@@ -116,5 +116,6 @@ class RankPool:
         if is_certain or stalled > (1 if one_waits else _SILENCE_LIMIT) * timeout:
             raise explain_hang(self._workers, busy, disagreement, stalled)
 
-    def _journals(self) -> list[list[Call]]:
+    def journals(self) -> list[list[Call]]:
+        """Each rank's collectives in the latest call."""
         return [read_journal(worker.files.path("calls")) for worker in self._workers]

@@ -118,7 +118,7 @@ class Oracle:
             return []
         by_rank = self._pool.run(on_rank.observe, examples, self._natively)
         # The pool empties the journals before each call, and they hold every collective, send and receive.
-        calls = {rank: journal[0] for rank, journal in enumerate(self._pool._journals()) if journal}
+        calls = {rank: journal[0] for rank, journal in enumerate(self._pool.journals()) if journal}
         if calls and not self._natively:
             if len(examples) > 1:
                 return [seen for example in examples for seen in self._run(op, [example], wrong)]
