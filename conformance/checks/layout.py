@@ -12,6 +12,8 @@ from conformance.driving.trial import Trial
 from conformance.families.subject import EVERY_RULE
 from conformance.findings import Failure, Skip
 
+_NAMED_IN_A_NOTE = 12
+
 # No family changes a rule, so one passing report serves them all.
 _passed: dict[tuple[Any, ...], OpReport] = {}
 
@@ -35,8 +37,10 @@ def run(trial: Trial) -> Any:
         "needless": {call: row for report in reports for call, row in report.needless.items()},
         "unjudged": oracle.unjudged,
     }
-    if needless := [op.name for op, report in zip(ops, reports, strict=True) if report.needless]:
-        trial.notes.append(f"rules that refuse layouts in which the local op is right: {', '.join(needless)}")
+    own_first = sorted(zip(ops, reports, strict=True), key=lambda pair: not pair[0].is_own)
+    if needless := [op.name for op, report in own_first if report.needless]:
+        named = ", ".join(needless[:_NAMED_IN_A_NOTE]) + ", ..." * (len(needless) > _NAMED_IN_A_NOTE)
+        trial.notes.append(f"{len(needless)} rules refuse some layout that the local op gets right: {named}")
     if oracle.unjudged:
         trial.notes.append(f"rules with no sample function were not judged: {', '.join(oracle.unjudged)}")
     return facts

@@ -116,18 +116,33 @@ class Oracle:
         """Returns what rank 0 saw of each example."""
         if not examples:
             return []
+        if self._natively and len(examples) > 1:
+            return [self._run_alone(op, example, wrong) for example in examples]
         by_rank = self._pool.run(on_rank.observe, examples, self._natively)
         # The pool empties the journals before each call, and they hold every collective, send and receive.
         calls = {rank: journal[0] for rank, journal in enumerate(self._pool.journals()) if journal}
         if calls and not self._natively:
-            if len(examples) > 1:
-                return [seen for example in examples for seen in self._run(op, [example], wrong)]
-            problem = f"the rule communicates: {calls[min(calls)]}"
-            wrong.append((examples[0], finding_for(examples[0], ("structure", list(calls), problem))))
+            known = len(wrong)
+            for example in examples if len(examples) > 1 else ():  # to learn which one it was
+                self._run(op, [example], wrong)
+            if len(wrong) == known:
+                which = "" if len(examples) == 1 else ", once, in this or a later example"
+                problem = f"the rule communicates{which}: {calls[min(calls)]}"
+                wrong.append((examples[0], finding_for(examples[0], ("structure", list(calls), problem))))
             return by_rank[0]
         findings = self._where_known(op, findings_in, examples, by_rank, self._natively)
         wrong += [(example, finding) for example, finding in zip(examples, findings, strict=True) if finding]
         return by_rank[0]
+
+    def _run_alone(self, op: Op, example: Example, wrong: list[Wrong]) -> Observation:
+        """In a batch, a rank that raised would pair the next example's collectives with this one's."""
+        try:
+            return self._run(op, [example], wrong)[0]
+        except Failure as failure:
+            self._prepare_ranks()
+            lost = failure.finding
+            wrong.append((example, finding_for(example, (lost.kind, lost.ranks or (0,), lost.message))))
+            return Observation()
 
     def _tabulate(
         self,

@@ -34,7 +34,7 @@ def _is_needless(example: Example) -> bool:
 def _fitting_places(example: Example, seed: int) -> list[set[Place]]:
     """For each output, the places under which the ranks' local results stand for it."""
     sample, mesh = example.sample, example.mesh
-    by_rank, in_place = [], False
+    by_rank, in_place, are_numbers = [], False, False
     for at in pieces.coordinates(mesh):
         inputs = [
             pieces.input_piece(slot, number, seed, spread, mesh, at).clone()
@@ -43,9 +43,10 @@ def _fitting_places(example: Example, seed: int) -> list[set[Place]]:
         if example.op == _ATTENTION and not all(each.numel() for each in inputs):
             return []
         try:
-            by_rank.append(run_plainly(example.form, sample, inputs))
+            outputs, are_numbers = run_plainly(example.form, sample, inputs)
         except Exception:  # whatever the local op raises, the refusal was needed
             return []
+        by_rank.append(outputs)
         in_place = inputs[0]._version > 0
     results = unsplit_results(example.form, sample, seed, False)
     if {len(outputs) for outputs in by_rank} != {sum(name.startswith("output") for name in results)}:
@@ -53,7 +54,8 @@ def _fitting_places(example: Example, seed: int) -> list[set[Place]]:
     fitting = []
     for number, locals_ in enumerate(zip(*by_rank, strict=True)):
         expected = results[name_output(number)]
-        places = example.spreads[0].places if in_place else [None, *range(expected.whole.ndim), *REDUCTIONS]
+        places: Sequence[Place] = [None, *range(expected.whole.ndim), *REDUCTIONS]
+        places = example.spreads[0].places if in_place else [None] if are_numbers else places
         fitting.append({place for place in places if _fits(expected, locals_, Spread.of(place), mesh)})
     return fitting
 

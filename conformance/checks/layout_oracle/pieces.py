@@ -42,6 +42,9 @@ def whole_input(slot: Slot, number: int, seed: int) -> Tensor:
         case "integer" | "coarse":  # few values, so that comparisons meet ties
             whole = torch.randint(-2, 3, slot.shape, generator=generator)
             return whole if slot.values == "integer" else whole.double()
+        case "special":
+            options = torch.tensor([1.5, -0.75, math.nan, math.inf, -math.inf], dtype=torch.float64)
+            return options[torch.randint(len(options), slot.shape, generator=generator)]
         case "float32":
             return _on_a_grid(_signed(slot.shape, generator)).float()
     values = _signed(slot.shape, generator)

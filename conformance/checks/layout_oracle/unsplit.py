@@ -47,6 +47,8 @@ class Expected:
         """By rank, the first wrong value and the right one. A NaN is right only where the op gives one."""
         found = {}
         reduced = pieces.reduce_pending(held, spread.places, mesh)
+        if self.whole.dtype == torch.bool:  # truth values add up with `or`
+            reduced = [list(map(bool, values)) for values in reduced]
         for rank, (values, (_, wanted)) in enumerate(zip(reduced, self.shards(spread, mesh), strict=True)):
             for value, right in zip(values, wanted, strict=True) if values != wanted else ():
                 if not (
@@ -59,12 +61,13 @@ class Expected:
         return found
 
 
-def run_plainly(form: str, sample: Sample, inputs: Sequence[Tensor]) -> list[Tensor]:
+def run_plainly(form: str, sample: Sample, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """The outputs, and whether they stand for Python numbers."""
     args, kwargs = sample.arguments_with(inputs)
     with warnings.catch_warnings(action="ignore"):  # of empty tensors, mostly
         result = function_of(form)(*args, **kwargs)
     outputs = pieces.outputs_of(result, inputs)
-    return [torch.tensor(result, dtype=torch.float64)] if outputs is None else outputs
+    return ([torch.tensor(result, dtype=torch.float64)], True) if outputs is None else (outputs, False)
 
 
 @functools.lru_cache(maxsize=64)
@@ -77,7 +80,7 @@ def unsplit_results(form: str, sample: Sample, seed: int, with_gradients: bool) 
     }
     with torch.enable_grad():
         inputs = [leaf.clone() for leaf in leaves]
-        outputs = run_plainly(form, sample, inputs)
+        outputs, _ = run_plainly(form, sample, inputs)
     results = {
         name_output(number): Expected(each.detach(), pieces.traits_of(each, each.requires_grad, inputs))
         for number, each in enumerate(outputs)

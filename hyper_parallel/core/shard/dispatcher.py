@@ -112,9 +112,13 @@ def _enter(tensors: list[Tensor], plans: list[Plan]) -> list[Tensor]:
     return locals_
 
 
-def _replaced(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Sequence[Any], Kwargs]:
-    if len(args) == len(tensors) and all(isinstance(arg, Tensor) for arg in args):
-        return tensors, kwargs
+def _replaced(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Args, Kwargs]:
+    for arg in args[: len(tensors)]:
+        if not isinstance(arg, Tensor):
+            break
+    else:  # most calls begin with their tensors
+        if len(args) >= len(tensors):
+            return (*tensors, *args[len(tensors) :]), kwargs
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), (args, kwargs))
 
@@ -127,8 +131,7 @@ def _rewrapped(args: Args, kwargs: Kwargs, tensors: list[Tensor], locals_: list[
         else like
         for like, local in zip(tensors, locals_, strict=True)
     ]
-    new_args, new_kwargs = _replaced(args, kwargs, wrapped)
-    return tuple(new_args), new_kwargs
+    return _replaced(args, kwargs, wrapped)
 
 
 def _wrap(local: Tensor, output: Output, plan: Plan, tensors: list[Tensor], tracked: bool) -> DTensor:

@@ -20,8 +20,8 @@ from hyper_parallel.core.layout import Layout
 Spec = DTensorSpec
 
 CACHE_LIMIT = 8192
-_tokens_by_value: dict[Hashable, object] = {}
-# An entry keeps its spec, so that no other can take the id.
+# An entry keeps the mesh or spec whose id is in its key, so that no other can take that id.
+_tokens_by_value: dict[Hashable, tuple[DeviceMesh, object]] = {}
 _tokens_by_id: dict[int, tuple[Spec, TensorMeta | None, object]] = {}
 
 # The local tensor itself, unknown to autograd.
@@ -45,12 +45,12 @@ def token_of(tensor: DTensor) -> object:
     known = _tokens_by_id.get(id(spec))
     if known is not None and known[1] is spec.tensor_meta:
         return known[2]
-    if len(_tokens_by_id) >= CACHE_LIMIT:
-        _tokens_by_id.clear()
-        _tokens_by_value.clear()
+    for tokens in (_tokens_by_id, _tokens_by_value):
+        if len(tokens) >= CACHE_LIMIT:
+            tokens.clear()
     # By identity, since an equal mesh may belong to a process group that has ended.
     value = (id(spec.mesh), spec.placements, spec.shard_order, spec.tensor_meta)
-    token = _tokens_by_value.setdefault(value, object())
+    _, token = _tokens_by_value.setdefault(value, (spec.mesh, object()))
     _tokens_by_id[id(spec)] = (spec, spec.tensor_meta, token)
     return token
 

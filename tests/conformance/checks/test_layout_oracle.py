@@ -4,6 +4,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from conformance.cases import PortSpec
 from conformance.checks.layout_oracle import Draw, Sample, Slot, pieces, sampling
@@ -18,6 +20,7 @@ from hyper_parallel.core.shard import register_rule, ruled_functions
 from tests.running import ROOT
 
 LIBRARY = PortSpec("hyper_parallel", "hyper_parallel")
+RIGHT_RULES = dict(ruled_functions())
 
 # For each planted fault: its op, and what the message must say.
 FAULTS = {
@@ -60,11 +63,10 @@ def report_on(oracle, name):
     return op, oracle.judge(op)
 
 
-def swap_rules(fault=None, original={}):  # noqa: B006  (kept on the rank between calls)
-    for function, rule in (original or original.update(ruled_functions()) or original).items():
+def swap_rules(fault):
+    for function, rule in RIGHT_RULES.items():
         register_rule(rule, function, replace=True)
-    if fault:
-        getattr(faulty_rules, fault)()
+    getattr(faulty_rules, fault)()
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +189,11 @@ def test_a_rule_without_samples_is_named(launcher):
         assert oracle.unjudged == ["trace"]
 
 
+def test_a_wrong_answer_of_torch_s_own_dispatch_is_found(ranks):
+    _, report = report_on(Oracle(ranks(2), LIBRARY, seed=0, natively=True, draws=1), "fill_")
+    assert any(finding.kind == "value" for _, finding in report.wrong)
+
+
 def test_torch_s_own_dispatch_may_communicate(ranks):
     _, report = report_on(Oracle(ranks(2), LIBRARY, seed=0, natively=True), "sin")
     assert report.wrong == []
@@ -208,9 +215,6 @@ def test_pieces_stand_for_the_whole(places):
 
 
 def reversed_order_cuts_as_dtensor_gathers():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor
-
     whole, spread, mesh = torch.arange(7.0), Spread((0, 0), (1, 0)), init_device_mesh("cpu", (2, 2))
     local = pieces.shard_of(whole, spread, (2, 2), mesh.get_coordinate())
     tensor = DTensor.from_local(local, mesh, placements_of(spread, (2, 2)), shape=whole.shape, stride=(1,))

@@ -45,8 +45,13 @@ def _binary(
     if stretches and labels:
         yield Sample(x, draw.tensor("1" + labels[1:], values[1])).lets_through(passes, *groups)
     if numbers:
-        number = 2 if values[0] == "integer" else a_number(draw)
+        number = 1 if values[0] == "coarse" else 2 if values[0] == "integer" else a_number(draw)
         yield Sample(x, number).lets_through(passes, *(group for group in groups if list(group) == [0]))
+
+
+def _nan_to_num(draw: Draw) -> Samples:
+    # The largest float, which infinities become by default, would hide any other error.
+    yield Sample(draw.tensor(draw.labels(), "special"), 0.0, 9.0, -9.0)
 
 
 def _rounded_division(draw: Draw) -> Samples:
@@ -142,8 +147,10 @@ def _also_in_place(names: str) -> str:
 _BITS: tuple[Values, Values] = ("integer", "integer")
 
 SAMPLES: dict[str, SampleFunction] = {
-    _also_in_place("abs cos sin tan square reciprocal sign round nan_to_num"): _unary,
-    "isnan isinf isfinite mish softplus logsigmoid": _unary,
+    _also_in_place("abs cos sin tan square reciprocal sign round"): _unary,
+    "isnan isinf isfinite": partial(_unary, values="special"),
+    _also_in_place("nan_to_num"): _nan_to_num,
+    "mish softplus logsigmoid": _unary,
     _also_in_place("log log1p log2 sqrt rsqrt"): partial(_unary, values="positive"),
     _also_in_place("exp expm1 erf sigmoid tanh relu floor ceil"): partial(_unary, passes=MONOTONE),
     _also_in_place("neg") + " positive": partial(_unary, passes=LINEAR),

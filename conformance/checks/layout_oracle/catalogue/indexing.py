@@ -26,7 +26,7 @@ def _getitem(draw: Draw) -> Samples:
 def _distinct(draw: Draw, label: str) -> Slot:
     """Which of two writes to one place wins is not defined."""
     size = draw.size(label, least=1)
-    draw.fix(i=draw.choice(range(size + 1)[::-1]))
+    draw.fix(i=draw.choice([(size + 1) // 2, *range(size + 1)]))
     return draw.tensor("I", "distinct", size)
 
 

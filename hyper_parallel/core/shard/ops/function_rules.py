@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -79,7 +80,7 @@ def rules(infer: Infer, names: str, owners: Sequence[Any] = ()) -> list[Distribu
     return [FunctionRule(name, infer, owners) for name in names.split()]
 
 
-def unless_empty(own_shape: Sequence[int]) -> Callable[..., Any] | None:
+def unless_empty(own_shape: Sequence[int], autocasts: bool = False) -> Callable[..., Any] | None:
     """For kernels that can't take an empty shard. The result stays in the graph, as on the other ranks."""
     if 0 not in own_shape:
         return None
@@ -89,6 +90,9 @@ def unless_empty(own_shape: Sequence[int]) -> Callable[..., Any] | None:
         nothing = first.flatten()[:0]
         for other in others:
             nothing = nothing + other.flatten()[:0].to(first.dtype)
+        device = first.device.type
+        if autocasts and torch.is_autocast_enabled(device) and first.dtype != torch.float64:
+            nothing = nothing.to(torch.get_autocast_dtype(device))
         return nothing.reshape(own_shape)
 
     return empty

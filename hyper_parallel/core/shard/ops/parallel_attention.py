@@ -38,9 +38,8 @@ def _attention(
         inputs.append((attn_mask, [*aligned(attn_mask.ndim - 2), queries, WHOLE][-attn_mask.ndim :]))
     batch = _batch_shape([query, key, value])
     layout = follow(inputs, [*aligned(len(batch)), queries, "width"], linear(value))
-    return Verdict(
-        layout, unless_empty(query.own_shape_of(layout, [*batch, query.shape[-2], value.shape[-1]]))
-    )
+    own_shape = query.own_shape_of(layout, [*batch, query.shape[-2], value.shape[-1]])
+    return Verdict(layout, unless_empty(own_shape, autocasts=True))
 
 
 def _with_a_head_for_each_query(shared: Operand, query: Operand) -> Operand:

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
-from hyper_parallel.core.shard.arguments import Args, Kwargs
+from hyper_parallel.core.shard.arguments import Args, Kwargs, tensors_in
 from hyper_parallel.core.shard.operands import Operand
 from hyper_parallel.core.shard.ops.function_rules import FunctionRule, Verdict, rules
 from hyper_parallel.core.shard.ops.labels import along, broadcast
 from hyper_parallel.core.shard.ops.pending import selects, widens
 
+_DEVICE_TYPES = (str, int, torch.device)
 _CASTS = {
     "double": torch.float64,
     "float": torch.float32,
@@ -34,18 +36,36 @@ def _to(input: Operand, *arguments: Any, **options: Any) -> Layout:
     return _cast(next((each for each in given if isinstance(each, torch.dtype)), None), input)
 
 
-class _To(FunctionRule):
-    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        """A meta tensor can't move to a device, and a DTensor stays on its mesh's."""
-        moved = ["meta" if type(arg) in (str, int, torch.device) else arg for arg in args]
-        return super().run_on_meta(func, tuple(moved), kwargs)
+class _OnTheMesh(FunctionRule):
+    """For ops that take a device. A DTensor stays on its mesh's, and a meta tensor can't move to any."""
 
     def variant_for(self, args: Args, kwargs: Kwargs) -> FunctionRule:
-        for target in (*args[1:2], *(kwargs[name] for name in ("device", "other") if name in kwargs)):
-            device = target.device if isinstance(target, Tensor) else target
-            if type(device) in (str, int, torch.device) and torch.device(device).type != args[0].device.type:
-                raise self.refusal(f"input would leave its mesh's device for {device}", "move to_local()")
+        here = next(each for each in tensors_in((args, kwargs)) if isinstance(each, DTensor)).device
+        for target in self._devices_in(args, kwargs):
+            if torch.device(target).type != here.type:
+                raise self.refusal(
+                    f"input would leave its mesh's device for {target}", "call it on to_local()"
+                )
+        if kwargs.get("requires_grad"):
+            raise self.refusal("requires_grad is set", "call requires_grad_() on the result")
         return self
+
+    def _devices_in(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        return [kwargs["device"]] if kwargs.get("device") is not None else []
+
+
+class _To(_OnTheMesh):
+    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        moved = ["meta" if type(arg) in _DEVICE_TYPES else arg for arg in args]
+        return super().run_on_meta(func, tuple(moved), kwargs)
+
+    def _devices_in(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        named = [arg for arg in args[1:2] if type(arg) in _DEVICE_TYPES]
+        return (
+            named
+            + [each.device for each in tensors_in((args[1:], kwargs))]
+            + super()._devices_in(args, kwargs)
+        )
 
 
 def _copy(input: Operand, src: Any, non_blocking: bool = False) -> Layout:
@@ -88,7 +108,7 @@ RULES = [
     *rules(_copy, "copy_"),
     *rules(_fill, "fill_"),
     *rules(_zero, "zero_"),
-    *rules(_like, "zeros_like ones_like full_like"),
-    *rules(_new, "new_zeros new_ones new_full"),
+    *(_OnTheMesh(name, _like) for name in ("zeros_like", "ones_like", "full_like")),
+    *(_OnTheMesh(name, _new) for name in ("new_zeros", "new_ones", "new_full")),
     *(_Read(name, _read, [Tensor]) for name in ("item", "tolist", "__bool__", "__float__", "__int__")),
 ]

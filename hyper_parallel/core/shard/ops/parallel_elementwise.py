@@ -26,21 +26,28 @@ def _neg(input: Operand) -> Layout:
     return broadcast(input, linear(input))
 
 
+def _scaled(term: Any, factor: Any) -> list[Passage]:
+    return increasing(term) if isinstance(factor, int | float) and factor > 0 else []
+
+
 def _add(input: Any, other: Any, *, alpha: Any = 1) -> Layout:
-    rising = increasing(input, other) if isinstance(alpha, int | float) and alpha > 0 else increasing(input)
-    return broadcast([input, other, alpha], linear(input, other) + rising)
+    return broadcast([input, other, alpha], linear(input, other) + increasing(input) + _scaled(other, alpha))
 
 
 def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Layout:
+    return broadcast([input, other, alpha], linear(input, other) + increasing(input))
+
+
+def _rsub(input: Any, other: Any, *, alpha: Any = 1) -> Layout:
     return broadcast([input, other, alpha], linear(input, other))
 
 
 def _mul(input: Any, other: Any) -> Layout:
-    return broadcast([input, other], linear(input) + linear(other))
+    return broadcast([input, other], linear(input) + linear(other) + _scaled(input, other))
 
 
 def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Layout:
-    return broadcast([input, other], [] if rounding_mode else linear(input))
+    return broadcast([input, other], ([] if rounding_mode else linear(input)) + _scaled(input, other))
 
 
 def _pow(input: Any, exponent: Any) -> Layout:
@@ -110,7 +117,8 @@ RULES = [
     *_with_in_place(_rising, "exp expm1 erf sigmoid tanh relu floor ceil"),
     *_with_in_place(_neg, "neg positive"),
     *_with_in_place(_add, "add"),
-    *_with_in_place(_sub, "sub rsub __rsub__"),
+    *_with_in_place(_sub, "sub"),
+    *rules(_rsub, "rsub __rsub__"),
     *_with_in_place(_mul, "mul"),
     *_with_in_place(_div, "div true_divide"),
     *_with_in_place(_pow, "pow"),

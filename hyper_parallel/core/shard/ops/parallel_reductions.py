@@ -85,7 +85,8 @@ def _max_or_min(
 def _any_or_all(reduction: str, input: Operand, dim: Any = None, keepdim: bool = False) -> Layout:
     if isinstance(dim, tuple | list) and not dim:  # here, that means none of them
         return follow([(input, aligned(input.ndim))], aligned(input.ndim))
-    return reduced(input, dim, keepdim, reduction)
+    passages = [Passage(reduction, (input,))] if input.dtype == torch.bool else []
+    return reduced(input, dim, keepdim, reduction, passages)
 
 
 def _needs_whole(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Layout:

@@ -24,8 +24,9 @@ def linear(*terms: Any) -> list[Passage]:
 
 
 def increasing(*terms: Any) -> list[Passage]:
-    """The result never falls when one term grows."""
-    return [Passage(reduction, (term,)) for term in terms for reduction in ("max", "min")]
+    """The result never falls when one term grows. In integers, an empty shard's part may overflow."""
+    floats = [term for term in terms if isinstance(term, Operand) and term.dtype.is_floating_point]
+    return [Passage(reduction, (term,)) for term in floats for reduction in ("max", "min")]
 
 
 def selects(*terms: Any) -> list[Passage]:

@@ -140,6 +140,7 @@ def calls_that_a_rule_would_misread_are_refused():
         (lambda: dispatch(torch.Tensor.to, x, "meta"), "to: input would leave its mesh's device"),
         (lambda: dispatch(torch.Tensor.view, x, torch.int32), "view: input is viewed as another dtype"),
         (lambda: dispatch(torch.Tensor.__getitem__, x, x > 0), "__getitem__: index is a mask"),
+        (lambda: dispatch(torch.zeros_like, x, requires_grad=True), "zeros_like: requires_grad is set"),
         (lambda: dispatch(one_hot, x.long()), "one_hot: .*pass num_classes"),
     ]:
         with pytest.raises(ValueError, match=message):

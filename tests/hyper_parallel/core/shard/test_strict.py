@@ -163,6 +163,8 @@ def autocast_and_inference_mode_set_the_result_s_kind():
         assert (x @ weight).dtype == torch.float32
         with torch.autocast("cpu", torch.bfloat16):
             assert (x @ weight @ weight).dtype == torch.bfloat16
+            head = spread(torch.ones(1, 1, 2, 2), COLUMNS)  # the second rank has none
+            assert nn.functional.scaled_dot_product_attention(head, head, head).dtype == torch.bfloat16
         with torch.inference_mode():
             assert (x + 7).view(3, 1, 2).relu_().full_tensor().tolist() == [[[8, 8]]] * 3
 
@@ -172,6 +174,15 @@ def a_position_that_no_rank_holds_raises_on_every_rank():
     for position in (-1, 1):
         with strict_layouts(), pytest.raises(IndexError):
             nn.functional.embedding(torch.tensor([position]), table)
+
+
+def the_part_of_an_empty_shard_never_wins_later():
+    whole = torch.tensor([[-3, 4]])
+    floats, integers = spread(whole.double(), ROWS), spread(whole, ROWS)
+    with strict_layouts():
+        assert ((floats.amax(0) - 1) * 2).full_tensor().tolist() == [-8, 6]
+        with pytest.raises(LayoutError, match="sub: input is partial"):
+            integers.amax(0) - 1
 
 
 def a_custom_op_gets_a_user_s_rule():
@@ -219,6 +230,7 @@ def the_private_shortcuts_build_what_from_local_builds():
         activation_checkpointing_recomputes_in_the_block,
         autocast_and_inference_mode_set_the_result_s_kind,
         a_position_that_no_rank_holds_raises_on_every_rank,
+        the_part_of_an_empty_shard_never_wins_later,
         a_custom_op_gets_a_user_s_rule,
         the_private_shortcuts_build_what_from_local_builds,
     ],

@@ -1,0 +1,39 @@
+"""The `layout` check as a user runs it."""
+
+import json
+
+from tests.running import ROOT, run_pytest
+
+WRONG_RECIPE_PORT = """
+from pathlib import Path
+
+from conformance.ports.library import LibraryPort
+
+port = LibraryPort(str(Path(__file__).with_name("recipe.yaml")))
+"""
+
+
+def test_every_rule_passes_on_2_and_4_ranks_and_matches_its_snapshot():
+    run = run_pytest("--hp-family all --hp-check layout -k all-base --hp-snapshots fixtures/snapshots")
+    assert run.code == 0, run.output
+    assert [(case["mesh"], case["status"]) for case in run.where(family="all")] == [
+        ("tp=2", "passed"),
+        ("tp=4", "passed"),
+    ]
+
+
+def test_a_family_fails_for_a_wrong_recipe_and_for_a_wrong_rule_that_it_runs(tmp_path):
+    override = {"match": "*mlp", "style": "mlp", "inputs": ["gate_proj"], "shared": ["up_proj"]}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"plan_overrides": [override]}))
+    (tmp_path / "wrong_recipe.py").write_text(WRONG_RECIPE_PORT)
+    recipe, rule = f"{tmp_path}/wrong_recipe.py:port", f"{ROOT}/fixtures/faulty_rules.py:BiasOnEveryRank"
+
+    run = run_pytest(
+        "--hp-family qwen3 --hp-mesh tp=2 --hp-check layout", "--hp-port", recipe, "--hp-port", rule
+    )
+
+    finding = run.only(port=recipe)["finding"]
+    assert (finding["kind"], finding["where"]) == ("structure", "mul")
+    assert "model.layers.0.mlp fails validation" in finding["message"]
+    finding = run.only(port=rule)["finding"]
+    assert (finding["kind"], finding["where"]) == ("value", "linear")
