@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from conformance.driving.precision import runnable
 from conformance.families import discovery
 from conformance.families.memory import require_memory
 from conformance.families.reference import build_reference
@@ -30,7 +31,7 @@ def reference_problem(subject: Subject) -> str | None:
             for name in inspect_local_model_assets(subject.checkpoint)["checkpoint"]["lfs_pointers"]:
                 return f"{name} is a Git LFS pointer; run git lfs pull"
         require_memory(subject, 1)
-        build_reference(subject)
+        (runnable if subject.family.reference_builder else build_reference)(subject)
     except Refusal:
         return None
     except Exception as error:  # transformers, safetensors and users' builders each have their own

@@ -11,6 +11,7 @@ from conformance.driving.rows import Rows, field_of
 from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
 from conformance.families.reference import auxiliary_loss_options
+from conformance.families.subject import BASE
 
 _LABELLED = "right-padded"
 
@@ -31,6 +32,8 @@ def run(trial: Trial) -> dict[str, list[str]]:
         collectives = judge_program(
             trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings
         )
+    if with_labels and trial.case.subject.variant == BASE:
+        judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
     schedule = groupby(f"{call.op}{call.place}" for call in collectives)
     return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 

@@ -11,15 +11,22 @@ from conformance.driving.trial import Trial
 from conformance.findings import Failure
 
 _TOP_K = 5
-# So hot that the top five are about equally likely, even for a confident checkpoint.
-_SAMPLING = {"do_sample": True, "temperature": 20.0, "top_k": _TOP_K, "top_p": 1.0}
+# At the first the top five are about equally likely, even for a confident checkpoint.
+_HOT, _COLD = 20.0, 0.001
+# A token this many temperatures below the best is as good as never drawn.
+_OUT_OF_REACH = 30
 _DURING = "sampling"
 
 
 def run(trial: Trial) -> None:
-    subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
-    arguments = [{**decoding.prompt_arguments(subject, "prompts", shard), **_SAMPLING} for shard in shards]
     trial.build_port()
+    for temperature in (_HOT, _COLD):
+        _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
+
+
+def _judge(trial: Trial, options: dict[str, Any]) -> None:
+    subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
+    arguments = [{**decoding.prompt_arguments(subject, "prompts", shard), **options} for shard in shards]
     everywhere = trial.pool.run(_sample, arguments, subject.seed)
     for shard in shards:
         by_rank = {rank: everywhere[rank] for rank in trial.ranks_of_shard(shard)}
@@ -44,7 +51,7 @@ def run(trial: Trial) -> None:
         }
         if problems:
             raise decoding.parted(problems, _DURING)[1]
-        if tokens.equal(truth.logits.value.argmax(-1)):
+        if options["temperature"] == _HOT and tokens.equal(truth.logits.value.argmax(-1)):
             raise Failure(
                 "value", "tokens", by_rank, "every sampled token is the greedy one: do_sample is ignored"
             )
@@ -58,11 +65,12 @@ def _sample(arguments_by_shard: list[dict[str, Any]], seed: int) -> Decoded:
 
 def _first_problem(decoded: Decoded, truth: Truth) -> tuple[int, str] | None:
     logits = truth.logits.value
-    lowest_possible = logits.topk(_TOP_K).values[..., -1] - 2 * truth.logits.bound
+    top, temperature = logits.topk(_TOP_K).values, truth.arguments["temperature"]
+    lowest_possible = top[..., -1].maximum(top[..., 0] - _OUT_OF_REACH * temperature) - 2 * truth.logits.bound
     for step, tokens in enumerate(decoded.tokens.T.tolist()):
         for row, token in enumerate(tokens):
             if problem := decoding.logits_problem(decoded, truth, row, step):
                 return step, problem
             if logits[row, step, token] < lowest_possible[row, step]:
-                return step, f"row {row} gets token {token}, which is not among the reference's top {_TOP_K}"
+                return step, f"row {row} gets token {token}, impossible at top_k={_TOP_K} and {temperature=}"
     return None

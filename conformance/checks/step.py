@@ -20,9 +20,10 @@ from conformance.driving.tensors import plain_copy, whole
 from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
 from conformance.families.subject import Subject
+from conformance.families.weights import buffers_kept
 from conformance.findings import Failure
 
-# The 2-norm of the first update. Far above the weights' rounding, and too small to make the model chaotic.
+# The 2-norm of an unclipped first update. Far above rounding, and too small to make the model chaotic.
 _STEP_LENGTH = 0.5
 _MOMENTUM = 0.5
 _NORM = "gradient norm of step {}"
@@ -34,7 +35,8 @@ class _Schedule:
 
     batches: tuple[str, ...]
     learning_rate: float
-    max_norm: float | None
+    # One that fires, then one that must not.
+    max_norms: tuple[float, float] | None
 
 
 def run(trial: Trial, *, resume: bool = False) -> None:
@@ -76,16 +78,20 @@ def _schedule(subject: Subject, shards: int, clips: bool) -> _Schedule:
     model = exact_reference(subject)
     _average_gradients(model, subject, shards, batches[0])
     norm = float(torch.nn.utils.get_total_norm(_every_gradient(model)))
-    max_norm = norm / 4 if clips else None
-    return _Schedule(batches, _STEP_LENGTH / (max_norm or norm), max_norm)
+    return _Schedule(batches, _STEP_LENGTH / norm, (norm / 2, norm * 8) if clips else None)
 
 
 def _average_gradients(model: nn.Module, subject: Subject, shards: int, name: str) -> None:
     model.zero_grad()
     for rows in (Rows(subject, shard, shards) for shard in range(shards)):
-        rows.train(model, {name: rows.batch(name, model)})
+        _train(model, rows, name)
     for gradient in _every_gradient(model):
         gradient /= shards
+
+
+def _train(model: nn.Module, rows: Rows, name: str) -> None:
+    with buffers_kept(model):
+        rows.train(model, {name: rows.batch(name, model)})
 
 
 def _every_gradient(model: nn.Module) -> list[Tensor]:
@@ -102,8 +108,8 @@ def _on_reference(model: nn.Module, subject: Subject, shards: int, schedule: _Sc
     finished, optimizer = record_backward_order(model), _optimizer(model, schedule, {})
     for number, name in enumerate(schedule.batches, 1):
         _average_gradients(model, subject, shards, name)
-        if schedule.max_norm:
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), schedule.max_norm)
+        if schedule.max_norms:
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), schedule.max_norms[number - 1])
             seen.update({(shard, _NORM.format(number)): norm for shard in range(shards)})
         optimizer.step()
     for shard in range(shards):
@@ -130,9 +136,10 @@ def _on_port(
                     built, optimizer = on_rank.built(), _port_optimizer(schedule)
                     built.port.load(built.model, optimizer, folder)
             optimizer.zero_grad()
-            rows.train(built.model, {name: rows.batch(name, built.model)})
-            if schedule.max_norm:
-                norm = whole(built.port.clip_gradients(built.model, schedule.max_norm))
+            without_gradients(built.model, rows, name)  # which may leave a copy of the weights behind
+            _train(built.model, rows, name)
+            if schedule.max_norms:
+                norm = whole(built.port.clip_gradients(built.model, schedule.max_norms[number - 1]))
                 seen[_NORM.format(number)] = plain_copy(torch.as_tensor(norm).squeeze())
             _every_gradient(local_state.at_rest(built.model))
             optimizer.step()

@@ -53,8 +53,13 @@ def locate_backward(trial: Trial, replay: Replay, failure: Failure, right_parame
     if not is_readable or (point := first_divergence(links, ends)) is None:
         return failure
     module = point.module if point.slot == INPUT else trace.callers[point._replace(gradient=False)]
-    if not module or failure.finding.where.startswith(f"{module}."):
+    if not module:
         return failure
+    if (first := failure.finding).where.startswith(f"{module}."):
+        line = (
+            f"the gradient that reaches it is not the reference's either: the cause may be later in {module}"
+        )
+        return Failure("value", first.where, first.ranks, f"{first.message}\n{line}")
     subject = (
         "the gradient of its input" if point.slot == INPUT else f"the gradient that it gives {point.module}"
     )

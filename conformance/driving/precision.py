@@ -1,4 +1,4 @@
-"""Falls back to float32 where float64 fails for reasons that are no port's fault."""
+"""Whether a reference can be judged against, and in which dtype."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ from conformance.driving.expectations import exact_reference
 from conformance.driving.rows import Rows
 from conformance.families.batches import batch_names
 from conformance.families.subject import Subject
-from conformance.findings import Finding
+from conformance.findings import Finding, Skip
 
 
 def may_be_about_float64(finding: Finding | None) -> bool:
@@ -32,16 +32,24 @@ def in_float32(subject: Subject) -> Subject:
 @functools.lru_cache(maxsize=1)
 def runnable(subject: Subject) -> Subject:
     """Eager attention rounds float64's lowest number to -inf, so that left padding gives NaN."""
-    if _is_finite(subject):
-        return subject
-    return replace(in_float32(subject), widest_dtype="float32")
+    if not _is_finite(subject):
+        subject = replace(in_float32(subject), widest_dtype="float32")
+    first, second = (_probe(subject) for _ in range(2))
+    if any(not a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(first, second, strict=True)):
+        # The bounds would take that for rounding, and let faults pass.
+        raise Skip("two runs of the reference differ: it, or its batch, draws from the global random state")
+    return subject
+
+
+def _is_finite(subject: Subject) -> bool:
+    try:
+        return all(tensor.isfinite().all() for tensor in _probe(subject))
+    except RuntimeError:  # an op with no float64 kernel, or one that meets a float32 constant
+        return False
 
 
 @torch.no_grad()
-def _is_finite(subject: Subject) -> bool:
-    model, rows, names = exact_reference(subject), Rows(subject, 0, 1), batch_names(subject)
+def _probe(subject: Subject) -> list[torch.Tensor]:
+    model, rows, names = exact_reference(subject).train(), Rows(subject, 0, 1), batch_names(subject)
     batch = rows.batch("left-padded" if "left-padded" in names else names[0], model)
-    try:
-        return all(tensor.isfinite().all() for tensor in rows.results(batch, model(**batch.inputs)).values())
-    except RuntimeError:  # an op with no float64 kernel, or one that meets a float32 constant
-        return False
+    return list(rows.results(batch, model(**batch.inputs)).values())

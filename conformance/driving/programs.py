@@ -17,6 +17,7 @@ from conformance.driving.rows import Rows
 from conformance.driving.tensors import plain_copy
 from conformance.driving.trial import Trial
 from conformance.families.subject import Subject
+from conformance.families.weights import buffers_kept
 from conformance.findings import Failure
 from conformance.ranks.journal import Call
 
@@ -37,7 +38,10 @@ class Program:
     optional: tuple[str, ...] = ()
 
     def run(self, model: nn.Module, rows: Rows) -> dict[str, Tensor]:
-        return {name: plain_copy(tensor) for name, tensor in self.steps(model, rows, *self.batches).items()}
+        with buffers_kept(model):
+            return {
+                name: plain_copy(tensor) for name, tensor in self.steps(model, rows, *self.batches).items()
+            }
 
     def run_on_port(self) -> dict[str, Tensor]:
         return self.run(on_rank.built().model, Rows.of_this_rank())
@@ -74,6 +78,7 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
             first = gradient_failure(wrong, len(gradients), program.title)
             right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
             raise locate_backward(trial, replay_of(trial, program, first), first, right)
+        trial.relies_on_most(gradients.values())
     compare_outputs(of_backward_pass=True)
     return collectives
 

@@ -1,5 +1,6 @@
 """A case in progress, in the judge's process."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from conformance.cases import Case
@@ -33,6 +34,11 @@ class Trial:
 
     def relies_on(self, output: Expected) -> None:
         self._bounds_are_telling.append(output.bound < output.scale or not output.scale)
+
+    def relies_on_most(self, by_weight: Collection[Expected]) -> None:
+        """Some gradients are zero but for rounding, so single ones don't count."""
+        if 2 * sum(0 < tensor.scale <= tensor.bound for tensor in by_weight) > len(by_weight):
+            raise Skip(f"in {self.case.subject.dtype}, rounding alone moves most gradients too far to judge")
 
     def require_telling_bounds(self) -> None:
         """A bound as large as its tensor would let zeros pass."""

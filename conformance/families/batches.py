@@ -78,6 +78,12 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
         inputs = _as_video(config, inputs) if name == "a video" else inputs
     else:
         inputs = _text(subject, config, name, generator)
+        if subject.variant.odd_lengths:  # and row counts that no mesh divides
+            rows = 1 if name == "packed" else _ROWS - 1
+            inputs = {
+                key: value[..., :rows, :] if isinstance(value, Tensor) else value
+                for key, value in inputs.items()
+            }
     ids = inputs["input_ids"]
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
     # Later shards have fewer targets, so that a mean of the ranks' means is wrong.

@@ -83,6 +83,8 @@ def _small_reference(subject: Subject) -> nn.Module:
         for module in model.modules():
             if isinstance(module, _DROPOUTS):
                 module.p = 0.0
+            elif isinstance(module, nn.MultiheadAttention):
+                module.dropout = 0.0
     else:
         model = _from_config(subject)
     randomise(model, subject.seed)

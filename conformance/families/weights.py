@@ -1,7 +1,8 @@
 """Random numbers that are the same on every processor, and weights made from them."""
 
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,25 @@ def randomise(model: nn.Module, seed: int) -> None:
     for name, weight in weights_of(model).items():
         values = draw(weight.shape, seeded(seed, name))
         if weight.ndim > 1:
-            weight.copy_(values * (3 / weight[0].numel()) ** 0.5)  # keeps the variance of its input
+            weight.copy_(
+                values * (3 / _fan_in(model, name, weight)) ** 0.5
+            )  # keeps the variance of its input
         else:
             weight.copy_(values / 2 if name.endswith("bias") else 1 + values / 2)
+
+
+def _fan_in(model: nn.Module, name: str, weight: Tensor) -> float:
+    owner = model.get_submodule(name.rpartition(".")[0])
+    if weight.ndim == 3 and not isinstance(owner, nn.Conv1d):
+        return weight[0].numel() ** 0.5  # a matrix for each expert, which may be stored either way round
+    return weight[0].numel()
+
+
+@contextlib.contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Undoes what training does to running statistics, so that no call depends on an earlier one."""
+    plain = [buffer for buffer in model.buffers() if type(buffer) is Tensor and not buffer.is_meta]
+    before = [buffer.clone() for buffer in plain]
+    yield
+    for buffer, values in zip(plain, before, strict=True):
+        buffer.data.copy_(values)

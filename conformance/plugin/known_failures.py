@@ -34,6 +34,8 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
     for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
         entry, _, reason = f" {line}".replace("\t", " ").partition(" #")
         cases, _, where = (part.strip() for part in entry.partition(" @ "))
+        if re.search(r" / | @|@$|^[^-*]+$", cases):
+            raise ValueError(f"line {number} is not like `qwen3-base-tp=2-forward* @ *.mlp  # reason`")
         if cases:
             entries.append(KnownFailure(number, cases, where or "*", reason.strip()))
     return entries

@@ -102,16 +102,18 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
         if problem := judge.ask("conformance.enquiries:recipe_problem", recipe):
             raise options.RECIPE.error(request.values(options.RECIPE)[-1], " ".join(problem.split()))
     for family in settings.families:
-        is_users = settings.checkpoint or settings.overrides or family.reference_builder
-        if is_users and family != EVERY_RULE and not family.skip_reason:
-            subject = settings.subject(family, family.variants[0])
-            if problem := judge.ask("conformance.enquiries:reference_problem", subject):
+        is_changed = (
+            (settings.checkpoint or settings.overrides) and family != EVERY_RULE and not family.skip_reason
+        )
+        for variant in family.variants if family.reference_builder else family.variants[: bool(is_changed)]:
+            if problem := judge.ask(
+                "conformance.enquiries:reference_problem", settings.subject(family, variant)
+            ):
                 given = [
                     f"{o.flag} {text}" for o in (options.MODEL, options.CONFIG) for text in request.values(o)
                 ]
-                raise pytest.UsageError(
-                    f"{' '.join(given) or family.name}: the reference can't be built: {problem}"
-                )
+                named = " ".join(given) or f"{family.name} / {variant.name}"
+                raise pytest.UsageError(f"{named}: the reference can't be used: {problem}")
 
 
 def _checkpoint_and_families(request: Request, judge: JudgeProcess) -> tuple[str | None, list[Family]]:
@@ -137,8 +139,8 @@ def _known_failures(request: Request) -> list[KnownFailure]:
         return []
     try:
         return read_known_failures(request.path(options.KNOWN_FAILURES, text))
-    except (OSError, UnicodeError) as error:
-        raise options.KNOWN_FAILURES.error(text, f"it can't be read as UTF-8 text: {error}") from None
+    except (OSError, ValueError) as error:
+        raise options.KNOWN_FAILURES.error(text, f"it can't be read: {error}") from None
 
 
 def _parsed(option: Option, text: str, parse: Callable[[str], Value]) -> Value:

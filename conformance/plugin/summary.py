@@ -77,6 +77,13 @@ class Summary:
         ]
         lines += [f"{remark} ({count} x)" for remark, count in remarks.items()]
         lines += [f"STALE known failure, which passes now: {entry}" for entry in self._stale()]
+        idle = [
+            str(entry.line)
+            for entry in self._settings.known_failures
+            if not any(entry.covers(record["id"]) for record in self._records)
+        ]
+        if idle:
+            lines.append(f"known failures that match no case of this run: line {', '.join(idle)}")
         if not self._judged_something():
             lines.append("no case passed or failed, so this run shows nothing and fails")
         if not self._settings.snapshots:

@@ -11,7 +11,7 @@ from tests.running import port, run_pytest
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.LayerNorm(8))
+        self.body = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.BatchNorm1d(8))
         self.first, self.second = nn.Linear(8, 2), nn.Linear(8, 5)
 
     def forward(self, points):
@@ -76,6 +76,19 @@ def test_a_port_may_build_from_a_checkpoint():
 def test_a_refusal_is_no_pass():
     with pytest.raises(AssertionError, match=r"no case was judged.*Tuesdays"):
         conformance.assert_conforms(port("unruly:refuses"), FAMILY, checks="forward")
+
+
+def unseeded_points(index, generator):
+    return {"points": torch.randn(6, 3)}
+
+
+def test_a_reference_that_is_random_or_cannot_be_built_is_rejected():
+    with pytest.raises(ValueError, match="two runs of the reference differ"):
+        conformance.assert_conforms(sharded, conformance.Family("random", TwoHeads, unseeded_points))
+    with pytest.raises(ValueError, match=r"wide: .*widht"):
+        conformance.assert_conforms(
+            sharded, conformance.Family("typo", TwoHeads, points, {"wide": {"widht": 3}})
+        )
 
 
 def test_bad_arguments_are_named():

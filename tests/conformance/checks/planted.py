@@ -43,6 +43,10 @@ FAULTY = {
         "faulty_state:ClipsReplicasOnEveryRank": ("base", "step", "gradient norm"),
         "faulty_state:ClipsByTheLocalNorm": ("base", "step", "gradient norm"),
         "faulty_state:LoadsTheFirstRanksShards": ("base", "checkpoint", ANY_WEIGHT),
+        "faulty_state:ScalesSmallGradientsUp": ("base", "step", ANY_WEIGHT),
+        "faulty_state:CopiesAWeightAtItsFirstInference": ("base", "step", "layers.0.self_attn.q_proj"),
+        "faulty_generation:DropsTheTemperature": ("base", "sampling", "step"),
+        "faulty_tp:SumsOnlyWholePairsOfRows": ("sequence_length", "forward", "layers.0.self_attn.o_proj"),
         "faulty_state:ForgetsTheOptimizer": ("base", "checkpoint", ANY_WEIGHT),
         "faulty_tp:SkipsTheMlpSum": ("base", "forward", "layers.0.mlp.down_proj"),
         "faulty_tp:AddsTheBiasOnEveryRank": ("attention_bias", "forward", "layers.0.self_attn.o_proj"),
@@ -88,6 +92,7 @@ FAULTY = {
         "expert_parallel:PairsScoresWithTheWrongSlot": ("base", "forward", "layers.0.mlp.experts"),
         "expert_parallel:AlwaysNormalisesTheScores": ("base", "forward", "layers.0.mlp.experts"),
         "expert_parallel:SumsTheSharedExpertTwice": ("base", "forward", "layers.0.mlp.shared_expert"),
+        "expert_parallel:WeighsExpertsInHalfPrecision": ("base", "forward", "layers.0.mlp.experts"),
         "expert_parallel:DividesTheAuxiliaryLoss": ("base", "backward", "loss"),
     },
     CP: {

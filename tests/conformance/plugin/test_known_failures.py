@@ -26,6 +26,14 @@ def test_a_listed_failure_is_expected_and_a_stale_entry_is_flagged(folder, more,
     assert known["reason"].startswith("not summed yet")
     assert run.report["stale_known_failures"] == ["line 4: qwen3-*-forward-*"]
     assert "STALE" in run.output
+    assert "match no case of this run: line 5" in run.output
+
+
+@pytest.mark.parametrize("entry", ["qwen3-* @model.norm", "qwen3 / base / tp=2 / forward", "qwen3"])
+def test_an_entry_that_could_never_match_is_a_usage_error(folder, entry):
+    (folder / "known.txt").write_text(f"# ours\n{entry}\n")
+    run = run_pytest(SELECTION, cwd=folder)
+    assert (run.code, "line 2 is not like" in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
 def test_a_fault_elsewhere_in_a_listed_case_fails(folder):
