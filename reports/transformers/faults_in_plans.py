@@ -1,0 +1,67 @@
+"""Faults in one model's plan: it splits something that the model's code needs whole, or misses a sum."""
+
+from two_ranks import TP, WRONG, load, logits_error, raises, show, wrong_gradients
+
+_LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 88, "num_local_experts": 8, "num_experts_per_tok": 2}
+_GEMMA3N = {
+    "head_dim": 8,
+    "vocab_size_per_layer_input": 96,
+    "hidden_size_per_layer_input": 28,
+    "laurel_rank": 12,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+}
+
+
+def _tp_with(rules: dict[str, str]) -> dict:
+    return TP | {"tp_plan": {f"model.layers.*.{name}": style for name, style in rules.items()}}
+
+
+def activation_gradient_not_summed():
+    models = load("apertus", TP, {})
+    assert logits_error(*models) < WRONG
+    wrong = wrong_gradients(*models)
+    show(wrong)
+    assert {name.split(".")[-1] for name in wrong} == {"alpha_p", "alpha_n"}
+    summed = _tp_with({"mlp.act_fn": "replicated_with_grad_allreduce"})
+    assert not wrong_gradients(*load("apertus", summed, {}))
+
+
+def head_norm_gradient_not_summed():
+    experts = {"moe_intermediate_size": 24, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    for model_type, fields, norms in (
+        ("phi", {"qk_layernorm": True}, ["q_layernorm", "k_layernorm"]),
+        ("glm4_moe", experts | {"use_qk_norm": True}, ["q_norm", "k_norm"]),
+    ):
+        wrong = wrong_gradients(*load(model_type, TP, fields))
+        show(model_type, wrong)
+        assert {name.split(".")[-2] for name in wrong} == set(norms)
+        summed = _tp_with({f"self_attn.{name}": "replicated_with_grad_allreduce" for name in norms})
+        assert not wrong_gradients(*load(model_type, summed, fields))
+
+
+def norm_weight_for_all_heads():
+    show(raises("must match the size", logits_error, *load("cohere", TP, {"use_qk_norm": True})))
+    assert logits_error(*load("cohere", TP, {"use_qk_norm": False})) < WRONG
+
+
+def mask_for_all_heads():
+    show(raises("must match the size", logits_error, *load("doge", TP, {})))
+    gathered = {f"self_attn.{name}_proj": "colwise_gather_output" for name in "qkv"}
+    gathered |= dict.fromkeys(["self_attn.dt_proj", "self_attn.o_proj"], "rowwise_split_input")
+    assert logits_error(*load("doge", _tp_with(gathered), {})) < WRONG
+
+
+def sparsity_from_local_statistics():
+    sparse, dense = (
+        logits_error(*load("gemma3n_text", TP, _GEMMA3N | {"activation_sparsity_pattern": [share, 0.0]}))
+        for share in (0.95, 0.0)
+    )
+    show(f"logits off by {sparse:.2g}; without sparsity by {dense:.2g}")
+    assert dense < WRONG < sparse
+
+
+def view_changed_in_place():
+    models = load("llama4_text", TP, _LLAMA4)
+    assert logits_error(*models) < WRONG
+    show(raises("is a view and is being modified inplace", wrong_gradients, *models))

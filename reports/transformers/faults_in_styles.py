@@ -1,0 +1,36 @@
+"""Faults in the code that all models share: the parallel styles and `generate`."""
+
+import torch
+import torch.distributed as dist
+from two_ranks import TP, WRONG, load, logits_error, raises, show, tokens, wrong_gradients
+
+
+def ranks_sample_apart():
+    _, split = load("llama", TP, {})
+
+    def sampled_by_rank(seed):
+        torch.manual_seed(seed)
+        drawn = split.generate(tokens()[:1], do_sample=True, max_new_tokens=6)[0, -6:].tolist()
+        dist.all_gather_object(both := [None, None], drawn)
+        return both
+
+    apart, together = sampled_by_rank(dist.get_rank()), sampled_by_rank(0)
+    show("a seed for each rank:", apart, "one seed:", together)
+    assert apart[0] != apart[1]
+    assert together[0] == together[1]
+
+
+def accumulated_gradient_summed_again():
+    models = load("qwen3", TP, {"head_dim": 8})
+    assert not wrong_gradients(*models, batches=1)
+    wrong = wrong_gradients(*models, batches=2)
+    show("right after one batch; after two:", wrong)
+    assert {name.split(".")[-2] for name in wrong} == {"q_norm", "k_norm"}
+
+
+def heads_cut_in_two():
+    nine_heads = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+    show(raises("is invalid for input of size", logits_error, *load("mistral", TP, nine_heads)))
+    whole_heads = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "qkv"}
+    whole_heads["model.layers.*.self_attn.o_proj"] = "unit_rowwise"
+    assert logits_error(*load("mistral", TP | {"tp_plan": whole_heads}, nine_heads)) < WRONG
