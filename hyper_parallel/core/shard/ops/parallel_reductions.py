@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.layout import Layout
+from hyper_parallel.core.shard.arguments import Args, Kwargs
 from hyper_parallel.core.shard.operands import Operand
-from hyper_parallel.core.shard.ops.function_rules import Verdict, rules
+from hyper_parallel.core.shard.ops.function_rules import FunctionRule, Verdict, rules
 from hyper_parallel.core.shard.ops.labels import WHOLE, aligned, follow, whole_along
 from hyper_parallel.core.shard.ops.parallel_elementwise import maximum, minimum
 from hyper_parallel.core.shard.ops.pending import Passage, linear, widens
@@ -110,6 +111,14 @@ def _vector_norm(
     return _norm(input, ord, dim, keepdim)
 
 
+class _Norm(FunctionRule):
+    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """The order changes no shape, and on meta tensors an infinite one rejects some empty inputs."""
+        orders = {name: 2 for name in ("p", "ord") if kwargs.get(name) in (math.inf, -math.inf)}
+        finite = [2 if isinstance(arg, float) and math.isinf(arg) else arg for arg in args]
+        return super().run_on_meta(func, tuple(finite), kwargs | orders)
+
+
 RULES = [
     *rules(_sum, "sum"),
     *rules(_mean, "mean"),
@@ -122,6 +131,6 @@ RULES = [
     *rules(functools.partial(_any_or_all, "min"), "all"),
     *rules(_needs_whole, "argmax argmin logsumexp prod"),
     *rules(_var, "var std"),
-    *rules(_norm, "norm"),
-    *rules(_vector_norm, "vector_norm", [torch.linalg]),
+    _Norm("norm", _norm),
+    _Norm("vector_norm", _vector_norm, [torch.linalg]),
 ]

@@ -41,8 +41,9 @@ def _split_by(method: str, input: Operand, pieces: Any = None, dim: int = 0, **n
 
 
 def _cat(tensors: Sequence[Operand], dim: int = 0) -> Layout:
-    # torch skips an empty vector, which is how caches begin.
-    joined = [each for each in tensors if each.shape != (0,)] or tensors
+    # Beside tensors of more dimensions, torch skips an empty vector, which is how caches begin.
+    are_vectors = all(each.ndim == 1 for each in tensors)
+    joined = [each for each in tensors if are_vectors or each.shape != (0,)]
     labels = _exact(joined[0].ndim)
     labels[joined[0].dim(dim)] = WHOLE
     inputs = [(each, labels if each in joined else [WHOLE]) for each in tensors]

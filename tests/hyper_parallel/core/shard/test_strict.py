@@ -185,6 +185,12 @@ def the_part_of_an_empty_shard_never_wins_later():
             integers.amax(0) - 1
 
 
+def the_infinite_norm_takes_an_empty_batch():
+    x = spread(torch.zeros(0, 3, 4), REPLICATED)
+    with strict_layouts():
+        assert torch.linalg.vector_norm(x, torch.inf, -2).shape == x.norm(torch.inf, -2).shape == (0, 4)
+
+
 def a_custom_op_gets_a_user_s_rule():
     @torch.library.custom_op("strict_test::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:
@@ -231,6 +237,7 @@ def the_private_shortcuts_build_what_from_local_builds():
         autocast_and_inference_mode_set_the_result_s_kind,
         a_position_that_no_rank_holds_raises_on_every_rank,
         the_part_of_an_empty_shard_never_wins_later,
+        the_infinite_norm_takes_an_empty_batch,
         a_custom_op_gets_a_user_s_rule,
         the_private_shortcuts_build_what_from_local_builds,
     ],

@@ -60,6 +60,11 @@ def test_linear_on_two_axes():
     assert infer(linear, operand(MESH("dp", "tp")), operand(COLUMNS)) == (ROWS.with_partial("tp", "sum"),)
 
 
+def test_an_empty_vector_among_vectors_may_hold_a_pending_sum():
+    pending = MESH("None").with_partial("tp", "sum")
+    assert infer(torch.cat, [operand(pending, (3,)), operand(pending, (0,))]) == (pending,)
+
+
 def test_heads_come_out_of_features_only_where_the_ranks_divide_them():
     assert infer(torch.reshape, operand(COLUMNS, (3, 24)), (3, 4, 6)) == (MESH("None", "tp", "None"),)
     with pytest.raises(ValueError, match=r"reshape: dimension 1 of input is split over 'tp', but no dim"):
