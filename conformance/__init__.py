@@ -4,7 +4,8 @@ Importing it imports no torch: it loads in every pytest run of its environment.
 """
 
 from conformance.asserting import assert_conforms
+from conformance.checks.layout_oracle import Draw, Sample, Slot
 from conformance.families.registry import Family
 from conformance.ports.contract import Port, TrainingBatch
 
-__all__ = ["Family", "Port", "TrainingBatch", "assert_conforms"]
+__all__ = ["Draw", "Family", "Port", "Sample", "Slot", "TrainingBatch", "assert_conforms"]
