@@ -19,6 +19,8 @@ _plans: dict[Hashable, Plan] = {}
 
 # Set on a view and on its base. Autograd doesn't know that the two DTensors share memory.
 _SHARES_MEMORY = "_hyper_parallel_shares_memory"
+# The same, where the local op had to copy, so that a write to one would not reach the other.
+_ONLY_SEEMS_SHARED = "_hyper_parallel_only_seems_shared"
 
 
 def dispatch(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -147,6 +149,11 @@ def _wrap(local: Tensor, output: Output, plan: Plan, tensors: list[Tensor], trac
         result = wrap(local, output.spec(local.dtype))
     if output.is_view:
         vars(result)[_SHARES_MEMORY] = vars(tensors[0])[_SHARES_MEMORY] = True
+    if output.aliases and (
+        _ONLY_SEEMS_SHARED in vars(tensors[0])
+        or (local.numel() and local.untyped_storage() is not _storage_of(tensors[0]))
+    ):
+        vars(result)[_ONLY_SEEMS_SHARED] = vars(tensors[0])[_ONLY_SEEMS_SHARED] = True
     return result
 
 
@@ -158,6 +165,11 @@ def _run_in_place(
     plan: Plan, local_args: Sequence[Any], local_kwargs: Kwargs, tensors: list[Tensor], tracked: bool
 ) -> None:
     target = tensors[0]
+    if _ONLY_SEEMS_SHARED in vars(target):
+        raise plan.rule.refusal(
+            "input should share memory with another tensor, but its shard's strides forced a copy",
+            "clone it before you take the view",
+        )
     if not tracked:
         plan.local_op(*local_args, **local_kwargs)
         torch.autograd.graph.increment_version(target)

@@ -17,6 +17,8 @@ from hyper_parallel.distributed.tensor_parallel.regions import Region, replicate
 __all__ = ["InvalidRegionError", "validate_regions"]
 
 Call = tuple[Args, Kwargs]
+# The rules refuse these with dropout on.
+_RANDOM_IN_TRAINING = ("dropout", "scaled_dot_product_attention")
 
 
 class InvalidRegionError(ValueError):
@@ -90,17 +92,24 @@ class _Validation:
             raise NotImplementedError(f"{self._name} can't be validated: it doesn't run on token ids alone")
         for call in () if self._region.idle else calls:
             call = map_tensors(lambda each: each.to(self._mesh.device_type), call)
-            parts = self._under_the_rules(call)
-            if self._region.summed not in (None, self._region.block):
-                self._on_local_tensors(call, parts)
+            for training in (False, True):
+                self._region.block.train(training)
+                try:
+                    parts = self._under_the_rules(call)
+                except InvalidRegionError as error:
+                    if training and error.op in _RANDOM_IN_TRAINING:
+                        continue
+                    raise
+                if self._region.summed not in (None, self._region.block):
+                    self._on_local_tensors(call, parts)
 
     def _under_the_rules(self, call: Call) -> list[Tensor]:
-        """Returns this rank's parts of the sums."""
+        """Returns this rank's part of what goes into each sum and comes out, then of the block's outputs."""
         region, parts = self._region, []
 
         def as_if_summed(module: nn.Module, args: Any, output: DTensor) -> DTensor:
             self._expect(module, output, Partial("sum"))
-            parts.append(output.to_local().clone())
+            parts.extend(_local(each) for each in tensors_in((args, output)))
             return replicated(output.to_local(), self._mesh)
 
         def whole(tensor: Tensor) -> Tensor:
@@ -108,20 +117,25 @@ class _Validation:
 
         parameters, call = region.split_parameters(self._mesh), map_tensors(whole, call)
         with strict_layouts():
-            output = self._run_block(call, parameters, as_if_summed, "under the layout rules")
+            output, *others = self._run_block(call, parameters, as_if_summed, "under the layout rules")
         self._expect(region.block, output, Replicate() if region.summed else Shard(output.ndim - 1))
-        return parts
+        for other in others:
+            self._expect(region.block, other, Shard(1) if _is_by_heads(other) else Replicate())
+        return parts + [_local(each) for each in (output, *others)]
 
     def _on_local_tensors(self, call: Call, parts: list[Tensor]) -> None:
         """As the parallel model runs it: the block's own code sees the shards' sizes, not the whole ones."""
         expected = iter(parts)
 
-        def compare_and_cut(module: nn.Module, args: Any, part: Tensor) -> Tensor:
-            if not _agree(part.detach(), next(expected, None)):
+        def compare(tensors: Any) -> None:
+            if not all(_agree(each.detach(), next(expected, None)) for each in tensors_in(tensors)):
                 problem = "on a rank's local tensors it computes something else than its part of the whole"
                 raise InvalidRegionError(
                     self._name, None, f"{problem}, so its code reads a size that is split"
                 )
+
+        def compare_and_cut(module: nn.Module, args: Any, part: Tensor) -> Tensor:
+            compare((args, part))  # the inputs too, since a weight of zeros would hide them
             return part.detach()
 
         def source(tensor: Tensor) -> Tensor:
@@ -130,19 +144,23 @@ class _Validation:
         parameters = {key: source(each) for key, each in self._region.local_parameters(self._mesh).items()}
         call = map_tensors(source, call)
         with torch.enable_grad():
-            output = self._run_block(
+            outputs = self._run_block(
                 map_tensors(Tensor.clone, call), parameters, compare_and_cut, "on a rank's local tensors"
             )
             sources = {f"{self._names[owner]}.{name}": each for (owner, name), each in parameters.items()}
             sources |= {f"its input {number + 1}": each for number, each in enumerate(tensors_in(call))}
-            self._check_nothing_bypasses_the_sum(output, sources)
+            for output in [outputs[0], *(each for each in outputs[1:] if not _is_by_heads(each))]:
+                self._check_nothing_bypasses_the_sum(output, sources)
+            compare(outputs)
 
     def _check_nothing_bypasses_the_sum(self, output: Tensor, sources: dict[str, Tensor]) -> None:
         """The plan sums these tensors' gradients over the ranks, which is right only for split work."""
         if not output.requires_grad:
             return
         tracked = {name: each for name, each in sources.items() if each.requires_grad}
-        gradients = torch.autograd.grad(output.sum(), list(tracked.values()), allow_unused=True)
+        gradients = torch.autograd.grad(
+            output.sum(), list(tracked.values()), allow_unused=True, retain_graph=True
+        )
         for name, gradient in zip(tracked, gradients, strict=True):
             if gradient is not None:
                 problem = (
@@ -150,8 +168,9 @@ class _Validation:
                 )
                 raise InvalidRegionError(self._name, None, f"{problem}, and the plan would add them up")
 
-    def _run_block(self, call: Call, parameters: Any, at_sum: Callable[..., Tensor], how: str) -> Tensor:
-        """Returns the block's first output. Others, such as attention weights, may stay split."""
+    def _run_block(
+        self, call: Call, parameters: Any, at_sum: Callable[..., Tensor], how: str
+    ) -> list[Tensor]:
         region = self._region
         with ExitStack() as stack:
             stack.enter_context(region.holding(parameters, self._mesh))
@@ -161,7 +180,7 @@ class _Validation:
             if region.summed is not None:
                 stack.enter_context(region.summed.register_forward_hook(at_sum, prepend=True))
             try:
-                return next(tensors_in(region.block(*call[0], **call[1])))
+                return list(tensors_in(region.block(*call[0], **call[1])))
             except InvalidRegionError:
                 raise
             except Exception as error:
@@ -189,10 +208,21 @@ class _Validation:
             raise InvalidRegionError(self._names[module], op, f"{problem}, but the recipe needs {declared!r}")
 
 
+def _is_by_heads(further_output: Tensor) -> bool:
+    """Attention weights stay split."""
+    return further_output.ndim == 4
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).clone()
+
+
 def _agree(found: Tensor, expected: Tensor | None) -> bool:
     """Both ran the same kernels on the same numbers, at most with other strides."""
     if expected is None or found.shape != expected.shape:
         return False
+    if not found.is_floating_point() or not found.numel():
+        return found.equal(expected)
     # transformers drops to float32 inside norms, whatever the model's dtype.
     precision = max(torch.finfo(found.dtype).eps, torch.finfo(torch.float32).eps) ** 0.5
     largest = expected.nan_to_num(0, 0, 0).abs().max().item()

@@ -51,14 +51,18 @@ def test_a_validated_model_is_the_same_model(ranks):
 class Gated(nn.Module):
     """An MLP with one more step, before the sum or after it."""
 
-    def __init__(self, mlp, before=None, after=None, part=None):
+    def __init__(self, mlp, before=None, after=None, part=None, in_training=False, scaled=False, zero=False):
         super().__init__()
+        self.in_training, self.scaled, self.training = in_training, scaled, False
+        mlp.down_proj.weight.data *= not zero
         self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         self.before, self.after, self.part = before, after, part
 
     def forward(self, x):
         hidden = self.gate_proj(x) * self.up_proj(x)
+        hidden = hidden.softmax(-1) if self.in_training and self.training else hidden
         output = self.down_proj(self.before(hidden) if self.before else hidden)
+        output = output / hidden.shape[-1] if self.scaled else output
         output = output if self.part is None else self.part(output)
         return self.after(output, x) if self.after else output
 
@@ -70,6 +74,9 @@ CHANGES = {
     "fixed width": {"before": lambda hidden: hidden.view(2, 3, 80)},
     "residual inside": {"after": lambda output, x: output + x},
     "norm after the sum": {"part": nn.LayerNorm(64, dtype=torch.float64)},
+    "scaled after the sum": {"scaled": True},
+    "in training only": {"in_training": True},
+    "behind zeros": {"before": lambda hidden: hidden / hidden.shape[-1], "zero": True},
     "no rule": {"before": torch.sinh},
 }
 
@@ -110,6 +117,9 @@ ATTENTION = {"match": "*self_attn", "style": "attention", "shared": ["q_norm", "
             "fixed width",
             "layers.1.mlp fails validation: on a rank's local tensors, it raises RuntimeError",
         ),
+        (MLP, "scaled after the sum", "reads a size that is split"),
+        (MLP, "behind zeros", "reads a size that is split"),
+        (MLP, "in training only", "layers.1.mlp fails validation: softmax"),
         (MLP, "residual inside", "layers.1.mlp fails validation: its input 1 is used after"),
         (MLP | {"shared": ["part"]}, "norm after the sum", "mlp.part.weight is used after"),
         (
@@ -136,3 +146,21 @@ def an_idle_rank_raises_with_the_others():
 
 def test_a_rank_with_no_head_hears_of_the_failure(ranks):
     ranks(2).run(an_idle_rank_raises_with_the_others)
+
+
+def error_for_a_second_output(recipe):
+    model = small_model()
+    mlp = model.model.layers[1].mlp = Gated(
+        model.model.layers[1].mlp, after=lambda output, x: (output, x * 2)
+    )
+    model.model.layers[1].forward = lambda hidden, **_: sum(mlp(hidden))
+    with pytest.raises(ValueError, match="its input 1 is used after") as caught:
+        parallelize(model, mesh(), recipe, validate=True)
+    return str(caught.value)
+
+
+def test_every_output_of_a_block_is_validated(ranks, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"plan_overrides": [MLP]}))
+    assert all(
+        "layers.1.mlp" in error for error in ranks(2).run(error_for_a_second_output, tmp_path / "recipe.yaml")
+    )

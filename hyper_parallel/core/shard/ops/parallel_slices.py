@@ -34,6 +34,8 @@ def _unbind(input: Operand, dim: int = 0) -> Verdict:
 
 def _split_by(method: str, input: Operand, pieces: Any = None, dim: int = 0, **named: Any) -> Verdict:
     """The pieces go by another name in each op."""
+    if "axis" in named:  # torch takes it for dim
+        dim = named.pop("axis")
     pieces = next(iter(named.values()), pieces)
     _check_numbers(pieces)
     layout = along(input, [input.dim(dim)], selects(input))
