@@ -105,7 +105,8 @@ class _Validation:
 
     def _under_the_rules(self, call: Call) -> list[Tensor]:
         """Returns this rank's part of what goes into each sum and comes out, then of the block's outputs."""
-        region, parts = self._region, []
+        region = self._region
+        parts: list[Tensor] = []
 
         def as_if_summed(module: nn.Module, args: Any, output: DTensor) -> DTensor:
             self._expect(module, output, Partial("sum"))
