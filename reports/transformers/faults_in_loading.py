@@ -9,6 +9,18 @@ from two_ranks import FSDP, TP, WRONG, error, load, logits_error, raises, show, 
 
 _EXPERTS = {"moe_intermediate_size": 24, "num_experts_per_tok": 2, "head_dim": 8}
 _SARVAM = _EXPERTS | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_BAILING = _EXPERTS | {
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 20,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "num_local_experts": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "mlp_layer_types": ["dense", "sparse"],
+}
+_KIMI = _BAILING | {"linear_head_dim": 8, "linear_num_heads": 4}
 _FALCON_H1 = {"mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_state": 12, "mamba_chunk_size": 4}
 _INKLING2_LOOP = _EXPERTS | {
     "unpadded_vocab_size": 96,
@@ -36,10 +48,12 @@ def sharded_before_chunk():
 
 
 def sharded_before_concatenate():
-    models = load("olmo_hybrid", FSDP, {"layer_types": ["linear_attention", "full_attention"]})
-    wrong = wrong_weights(*models)
-    show(wrong, f"logits off by {logits_error(*models):.2g}")
-    assert wrong == ["model.layers.0.linear_attn.conv1d.weight"]
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
+    for model_type, fields in (("olmo_hybrid", {}), ("kimi_linear", _KIMI), ("bailing_hybrid", _BAILING)):
+        models = load(model_type, FSDP, hybrid | fields)
+        wrong = wrong_weights(*models)
+        show(model_type, wrong, f"logits off by {logits_error(*models):.2g}")
+        assert [name.split(".")[-2] for name in wrong] == ["conv1d"]
 
 
 def sharded_before_split():

@@ -1,6 +1,7 @@
 """Faults in one model's plan: it splits something that the model's code needs whole, or misses a sum."""
 
-from two_ranks import TP, WRONG, load, logits_error, raises, show, wrong_gradients
+import torch
+from two_ranks import TP, WRONG, load, logits_error, raises, show, tokens, wrong_gradients
 
 _LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 88, "num_local_experts": 8, "num_experts_per_tok": 2}
 _GEMMA3N = {
@@ -40,6 +41,20 @@ def head_norm_gradient_not_summed():
         assert not wrong_gradients(*load(model_type, summed, fields))
 
 
+def queries_meet_wrong_kv_heads():
+    fields = {"hidden_size": 48, "num_attention_heads": 6, "head_dim": 8, "moe_intermediate_size": 24}
+    fields |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    assert logits_error(*load("minicpm5_moe", TP, fields | {"num_key_value_heads": 2})) < WRONG
+    whole, split = load("minicpm5_moe", TP, fields | {"num_key_value_heads": 3})
+    size = logits_error(whole, split)
+    show(f"without padding, logits off by {size:.2g}")
+    assert size > WRONG
+    mask = torch.ones_like(tokens())
+    mask[0, :3] = 0
+    whole(tokens(), mask)
+    show("with padding,", raises("must match the size", split, tokens(), mask))
+
+
 def norm_weight_for_all_heads():
     show(raises("must match the size", logits_error, *load("cohere", TP, {"use_qk_norm": True})))
     assert logits_error(*load("cohere", TP, {"use_qk_norm": False})) < WRONG
@@ -65,3 +80,7 @@ def view_changed_in_place():
     models = load("llama4_text", TP, _LLAMA4)
     assert logits_error(*models) < WRONG
     show(raises("is a view and is being modified inplace", wrong_gradients, *models))
+    whole, split = models
+    for layer in split.model.layers:
+        layer.feed_forward.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
+    assert not wrong_gradients(whole, split)

@@ -42,6 +42,7 @@ CAUSES = [
     Cause("activation_gradient_not_summed", "^first wrong update", "apertus.*", check="step"),
     Cause("head_norm_gradient_not_summed", "a reduction is missing", "phi", "qk_layernorm"),
     Cause("head_norm_gradient_not_summed", "a reduction is missing", "glm4_moe", "use_qk_norm"),
+    Cause("queries_meet_wrong_kv_heads", "must match the size", "minicpm5_moe", r"num_\w+_heads(_6)?"),
     Cause("norm_weight_for_all_heads", "must match the size", "cohere", "use_qk_norm"),
     Cause("mask_for_all_heads", r"must match the size.*\nin \S+self_attn\n", "doge"),
     Cause("sparsity_from_local_statistics", r"^first (divergence: \S+\.mlp,|wrong update)", "gemma3n_text"),
