@@ -16,6 +16,8 @@ from torch import Tensor
 _topk = torch.topk
 # Scores count as the reference's within this many roundings of the row's largest.
 _ROUNDINGS = 32
+# Stands for -inf and each dtype's lowest number, so that only rows with the same mask are near each other.
+_MASKED = -1e30
 Choose = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -43,7 +45,8 @@ class Routing:
                 return chosen
             exact_scores, exact_choices = known[key]
             gap, nearest = torch.cdist(scores, exact_scores, p=torch.inf).min(1)
-            is_same_row = gap <= _ROUNDINGS * torch.finfo(dtype).eps * scores.abs().amax(1)
+            peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1)
+            is_same_row = gap <= _ROUNDINGS * torch.finfo(dtype).eps * peak
             return torch.where(is_same_row[:, None], exact_choices[nearest], chosen)
 
         return _choosing_with(follow) if known else contextlib.nullcontext()
@@ -57,7 +60,7 @@ def _choosing_with(choose: Choose) -> Iterator[None]:
             largest and result.indices.numel() and dim in (-1, input.ndim - 1)
         ):
             return result
-        scores = input.detach().reshape(-1, input.shape[-1]).double().nan_to_num(0, 0, 0)
+        scores = input.detach().reshape(-1, input.shape[-1]).double().nan_to_num(0, 0).clamp(min=_MASKED)
         chosen = choose(scores, result.indices.reshape(-1, k)).view_as(result.indices)
         return result if chosen.equal(result.indices) else type(result)((input.gather(-1, chosen), chosen))
 
