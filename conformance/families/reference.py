@@ -1,14 +1,18 @@
 """Builds the unmodified transformers model of a subject."""
 
 import copy
+import difflib
 import functools
+import inspect
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import modeling_rope_utils
 
 from conformance.families.subject import Fields, Subject
 from conformance.families.weights import cast_weights, randomise
@@ -116,14 +120,35 @@ def _check_known(config: Any, overrides: Fields) -> None:
     for key, value in overrides:
         if _RANDOM_AT_RUN_TIME.search(key) and json.loads(value):
             raise ValueError(f"{key} stays off, since two runs with it would differ")
-        owner = config
-        for name in key.split("."):
-            if not isinstance(owner, transformers.PreTrainedConfig):
-                break
+        _check_keys(config, config, _with_fields({}, ((key, value),)))
+
+
+def _check_keys(config: Any, present: Any, given: dict[str, Any]) -> None:
+    """`present` is `config`, or what it holds at the place where `given` goes."""
+    for name, value in given.items():
+        if isinstance(present, transformers.PreTrainedConfig):
+            config = present
             # Several models read head_dim although their config doesn't declare it.
-            if not hasattr(owner, name) and name != "head_dim":
-                raise ValueError(f"{type(owner).__name__} has no field {name!r}")
-            owner = getattr(owner, name, None)
+            if not hasattr(config, name) and name != "head_dim":
+                raise ValueError(f"{type(config).__name__} has no field {name!r}")
+            inner = getattr(config, name, None)
+        else:
+            entries = present if isinstance(present, dict) else {}
+            # A mapping may gain a key, such as a rotary `factor` or a layer's number.
+            if name not in entries and not name.isdecimal() and name not in _keys_in_code(type(config)):
+                close = difflib.get_close_matches(name, list(map(str, entries)), 1)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                raise ValueError(f"nothing in {config.model_type} reads a key {name!r}{hint}")
+            inner = entries.get(name)
+        if isinstance(value, dict):
+            _check_keys(config, inner, value)
+
+
+def _keys_in_code(config_class: type) -> set[str]:
+    """The quoted words and config fields of a model's own files, and of the rotary code that all share."""
+    files = [*Path(inspect.getfile(config_class)).parent.glob("*.py"), Path(modeling_rope_utils.__file__)]
+    quoted = {word for file in files for word in re.findall(r"[\"'](\w+)[\"']", file.read_text("utf-8"))}
+    return quoted | set(inspect.signature(config_class).parameters)
 
 
 def _turn_off_randomness(config: Any) -> None:

@@ -42,6 +42,7 @@ def collected(run):
         ("--hp-model ./absent", "there is no folder"),
         ("--hp-model .", "no config.json"),
         ("--hp-family qwen3 --hp-config num_hiden_layers=1", "has no field 'num_hiden_layers'"),
+        ("--hp-family qwen3 --hp-config rope_parameters.rope_thetta=9", "did you mean rope_theta?"),
         ("--hp-family qwen3 --hp-config attention_dropout=0.5", "stays off"),
         ("--hp-family qwen3 --hp-recipe conftest.py", "recipe="),
         ("--hp-family qwen3 --hp-recipe conftest.py --hp-port transformers", "only the hyper_parallel port"),
