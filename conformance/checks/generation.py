@@ -84,7 +84,8 @@ def _first_problem(decoded: Decoded, truth: Truth) -> tuple[int, str] | None:
             if not 0 <= token < len(scores) or scores[wanted] - scores[token] > 2 * truth.logits.bound:
                 return step, f"row {row} gets token {token}, and the reference's gets {wanted}"
             in_step.remove(row)  # at a tie
-    # A port may pad on while another data shard still decodes.
-    if (decoded.tokens[in_step, steps:] != truth.arguments["pad_token_id"]).any():
+    # A port may pad on while another data shard still decodes, but not past the limit.
+    is_too_long = emitted > truth.arguments["max_new_tokens"]
+    if is_too_long or (decoded.tokens[in_step, steps:] != truth.arguments["pad_token_id"]).any():
         return steps, f"it goes on for {emitted} tokens, and the reference stops after {steps}"
     return None
