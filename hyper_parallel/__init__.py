@@ -4,14 +4,18 @@ from hyper_parallel.api import from_pretrained, parallelize
 from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
 from hyper_parallel.core.shard import strict_layouts
+from hyper_parallel.distributed.clipping import clip_grad_norm_
+from hyper_parallel.distributed.training import train_step
 from hyper_parallel.infer import GenerationConfig, generate
 
 __all__ = [
     "GenerationConfig",
     "Layout",
     "build_mesh",
+    "clip_grad_norm_",
     "from_pretrained",
     "generate",
     "parallelize",
     "strict_layouts",
+    "train_step",
 ]

@@ -1,6 +1,7 @@
 """The two ways to a parallel model."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.assembly import Assembly
+from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.topology import Topology
 from hyper_parallel.distributed.whole_model import make_methods_collective
 from hyper_parallel.models import builtin_recipes
 from hyper_parallel.recipes.apply import apply_recipe
@@ -28,14 +33,17 @@ def parallelize(
     sp: bool = False,
     encoder_cp: int = 1,
     validate: bool = False,
+    cp_ring: bool = False,
+    pp_layers: Sequence[int] | None = None,
 ) -> Model:
     """Splits a transformers model over `mesh`, in place, and returns it. Every rank calls this.
 
     The weights are those of the mesh's first rank. `recipe` is a YAML file, by default the family's own.
     `validate` first runs each split module under the layout rules, and raises ValueError for a wrong recipe.
+    `cp_ring` takes the ring even where cp divides the heads. `pp_layers` is each stage's number of layers.
     What the library can't run raises NotImplementedError.
     """
-    options = {"ep": ep, "sp": sp, "encoder_cp": encoder_cp, "validate": validate}
+    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers)
     _check_setup(mesh, options)
     return _split(
         model, mesh, _recipe_path(recipe, getattr(model, "config", None)), options, from_first_rank=True
@@ -51,10 +59,12 @@ def from_pretrained(
     sp: bool = False,
     encoder_cp: int = 1,
     validate: bool = False,
+    cp_ring: bool = False,
+    pp_layers: Sequence[int] | None = None,
     **loading_options: Any,
 ) -> "transformers.PreTrainedModel":
     """Loads a checkpoint on every rank and splits it. Other keywords (`dtype`) go to transformers."""
-    options = {"ep": ep, "sp": sp, "encoder_cp": encoder_cp, "validate": validate}
+    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers)
     _check_setup(mesh, options)
     try:
         config = transformers.AutoConfig.from_pretrained(path_or_id, **loading_options)
@@ -79,18 +89,10 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText
 
 
-def _check_setup(mesh: DeviceMesh, options: dict[str, Any]) -> None:
+def _check_setup(mesh: DeviceMesh, options: Options) -> None:
     if not isinstance(mesh, DeviceMesh) or not set(mesh.mesh_dim_names or [None]) <= set(AXES):
         raise ValueError(f"mesh={mesh!r} is no DeviceMesh with axes named from {AXES}; see build_mesh")
-    for name in ("ep", "encoder_cp"):
-        if not isinstance(options[name], int) or options[name] < 1:
-            raise ValueError(f"{name}={options[name]!r} is not a whole number above 0")
-    sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
-    sizes.update(ep=options["ep"], encoder_cp=options["encoder_cp"])
-    unsupported = [f"{axis}={size}" for axis, size in sizes.items() if axis != "tp" and size > 1]
-    unsupported += [f"sp={options['sp']}"] * bool(options["sp"])
-    if unsupported:
-        raise NotImplementedError(f"hyper_parallel has tensor parallelism only, not {', '.join(unsupported)}")
+    options.check(Topology(mesh))
 
 
 def _recipe_path(recipe: StrPath | None, config: Any) -> Path:
@@ -104,16 +106,15 @@ def _recipe_path(recipe: StrPath | None, config: Any) -> Path:
     return recipes[family]
 
 
-def _split(
-    model: Model, mesh: DeviceMesh, path: Path, options: dict[str, Any], *, from_first_rank: bool
-) -> Model:
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
-        raise ValueError(f"model={type(model).__name__} is already parallel: it holds DTensors")
-    recipe = load_recipe(path)
-    if "tp" not in (mesh.mesh_dim_names or ()):  # a single rank
-        return model.to(mesh.device_type)
+def _split(model: Model, mesh: DeviceMesh, path: Path, options: Options, *, from_first_rank: bool) -> Model:
+    state = state_of(model)
+    if (state and state.topology.mesh.size() > 1) or any(
+        isinstance(each, DTensor) for each in model.parameters()
+    ):
+        raise ValueError(f"model={type(model).__name__} is already parallel")
+    recipe, assembly = load_recipe(path), Assembly(model, Topology(mesh), options)
     try:
-        apply_recipe(model, mesh["tp"], recipe, options, from_first_rank=from_first_rank)
+        apply_recipe(model, assembly, recipe, options, from_first_rank=from_first_rank)
     except ValueError as error:
         raise ValueError(f"recipe={str(path)!r}: {error}") from error
     make_methods_collective(model)

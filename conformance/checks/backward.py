@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from conformance.checks.library_step import library_step
 from conformance.driving.holdings import build_and_map
 from conformance.driving.programs import Program, judge_program
 from conformance.driving.rows import Rows, field_of
@@ -34,6 +35,8 @@ def run(trial: Trial) -> dict[str, list[str]]:
         )
     if with_labels and trial.case.subject.variant == BASE:
         judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
+    if trial.port_is_library and _LABELLED in names:
+        judge_program(trial, library_step(trial.case.subject), holdings)
     schedule = groupby(f"{call.op}{call.place}" for call in collectives)
     return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 

@@ -25,6 +25,12 @@ class LibraryPort(Port):
     def build(self, model: nn.Module, mesh: DeviceMesh, **options: Any) -> nn.Module:
         return hyper_parallel.parallelize(model, mesh, self._recipe, **options)
 
+    def clip_gradients(self, model: nn.Module, max_norm: float) -> Tensor:
+        return hyper_parallel.clip_grad_norm_(model.parameters(), max_norm)
+
+    def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
+        return hyper_parallel.train_step(model, batches, **options)
+
     def generate_with_own_loop(self, model: nn.Module, **arguments: Any) -> Any:
         """`hyper_parallel.generate`, behind the arguments and the result of transformers' own."""
         logits = []

@@ -28,6 +28,31 @@ def join_shards(shard: Tensor, dim: int, sizes: Sequence[int], group: ProcessGro
     return _JoinShards.apply(shard, dim, tuple(sizes), group)
 
 
+def own_shard(whole: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Forward: a copy of the own slice, so that `whole` can be freed. Backward: joins the shards."""
+    return _OwnShard.apply(whole, dim, tuple(sizes), group)
+
+
+def share_shards(shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """Forward: joins equal shards, which each rank uses for other work. Backward: `sum_to_shards`."""
+    return _ShareShards.apply(shard, dim, group)
+
+
+def sum_to_shards(part: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """Forward: the own one of equal slices of the sum of the ranks' parts. Backward: `share_shards`."""
+    return _SumToShards.apply(part, dim, group)
+
+
+def exchange(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Forward: sends each rank its count of rows, and joins what they send. Backward: the way back."""
+    return _Exchange.apply(rows, list(sent), list(received), group)
+
+
+def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
+    """Forward: nothing. Backward: multiplies the gradient."""
+    return _ScaleGradient.apply(tensor, factor) if tensor.requires_grad and factor != 1 else tensor
+
+
 class _SumOverGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
@@ -69,3 +94,67 @@ class _JoinShards(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return fan_out(gradient, ctx.group).narrow(*ctx.own_slice), None, None, None
+
+
+class _OwnShard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, dim: int, sizes: tuple[int, ...], group: ProcessGroup) -> Tensor:
+        ctx.joining, rank = (dim, sizes, group), group.rank()
+        return whole.narrow(dim, sum(sizes[:rank]), sizes[rank]).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return join_shards(gradient, *ctx.joining), None, None, None
+
+
+class _ShareShards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+        ctx.along = (dim, group)
+        shard = shard.contiguous()
+        gathered = [torch.empty_like(shard) for _ in range(group.size())]
+        dist.all_gather(gathered, shard, group=group)
+        return torch.cat(gathered, dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return sum_to_shards(gradient, *ctx.along), None, None
+
+
+class _SumToShards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+        ctx.along = (dim, group)
+        slices = [each.contiguous() for each in part.tensor_split(group.size(), dim)]
+        total = torch.empty_like(slices[0])
+        dist.reduce_scatter(total, slices, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return share_shards(gradient, *ctx.along), None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
+        ctx.way_back = (received, sent, group)
+        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return exchange(gradient, *ctx.way_back), None, None, None
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        # Not a view, which the caller could not change in place.
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.factor, None

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.utils.hooks import RemovableHandle
+
+from hyper_parallel.core.collectives import scale_gradient
+from hyper_parallel.core.cuts import chunk_ranges
+from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.topology import Topology
 
 
 @dataclass(frozen=True)
 class Use:
-    """How a parameter lies on the tp ranks, and what this rank computes with."""
+    """How a parameter lies on the tp ranks or on `mesh`, and what this rank computes with."""
 
     placement: Placement = Replicate()  # noqa: RUF009  (placements are immutable)
     # Each rank uses its replica for other work, so the gradients are parts of a sum.
@@ -23,9 +27,14 @@ class Use:
     # The dimension, and the ranges along it, that this rank takes from its replica.
     dim: int = 0
     ranges: tuple[range, ...] | None = None
+    mesh: DeviceMesh | None = None
+    gradient_scale: float = 1.0
 
     def local(self, parameter: DTensor) -> Tensor:
+        if parameter.device_mesh.ndim > 1:
+            raise RuntimeError("this module's weights are gathered only while the model runs; call the model")
         local = parameter.to_local(grad_placements=[Partial()] if self.partial_gradient else None)
+        local = scale_gradient(local, self.gradient_scale)
         if self.ranges is None:
             return local
         pieces = [local.narrow(self.dim, piece.start, len(piece)) for piece in self.ranges]
@@ -37,12 +46,6 @@ SHARED_WORK = Use(partial_gradient=True)
 
 # By the owning module and the parameter's name in it.
 Uses = dict[tuple[nn.Module, str], Use]
-
-
-def chunk_ranges(length: int, count: int) -> list[range]:
-    """Each rank's part under `Shard`: as `torch.chunk` cuts, with empty parts for the ranks left over."""
-    size = -(-length // count)
-    return [range(min(rank * size, length), min((rank + 1) * size, length)) for rank in range(count)]
 
 
 def split_use(dim: int, length: int, ranges_by_rank: list[tuple[range, ...]], rank: int) -> Use:
@@ -65,8 +68,19 @@ def check_ties(model: nn.Module, uses: Uses) -> None:
                 )
 
 
-def distribute_state(model: nn.Module, mesh: DeviceMesh, uses: Uses, *, from_first_rank: bool) -> None:
-    """Makes every parameter a DTensor, keeping ties, and moves the buffers to the mesh's device."""
+@torch.no_grad()
+def take_first_ranks_state(model: nn.Module, topology: Topology) -> None:
+    """One tensor at a time, so that a model too large for the device can wait on the CPU."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            staged = tensor.detach().to(topology.device).contiguous()
+            topology.take_from_first(staged, *AXES)
+            if staged.data_ptr() != tensor.data_ptr():
+                tensor.copy_(staged)
+
+
+def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, device: torch.device) -> None:
+    """Keeps each rank's part of every parameter, and ties. Without a mesh, a parameter stays plain."""
     # By id, so that each whole tensor is freed as soon as it is cut.
     distributed: dict[int, nn.Parameter] = {}
     originals = {(module, name): id(parameter) for module, name, parameter in _own_parameters(model)}
@@ -74,21 +88,31 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh, uses: Uses, *, from_fir
         use = uses.get((module, name), WHOLE)
         if original not in distributed:
             whole = module.get_parameter(name)
-            shards = distribute_tensor(
-                whole.detach(), mesh, [use.placement], src_data_rank=0 if from_first_rank else None
-            )
-            parameter = nn.Parameter(shards)
-            parameter.requires_grad = whole.requires_grad
-            distributed[original] = parameter
+            part = _own_part(whole.detach(), use.mesh or mesh, use.placement, device)
+            distributed[original] = nn.Parameter(part, requires_grad=whole.requires_grad)
         setattr(module, name, distributed[original])
     for module in model.modules():
         if own := {
-            name: uses.get((module, name), WHOLE) for name, _ in module.named_parameters(recurse=False)
+            name: uses.get((module, name), WHOLE)
+            for name, parameter in module.named_parameters(recurse=False)
+            if isinstance(parameter, DTensor)
         }:
             view = _LocalView(own)
             module.register_forward_pre_hook(view.show, prepend=True)
             module.register_forward_hook(view.hide, always_call=True)
-    _place_buffers(model, mesh, from_first_rank)
+    _place_buffers(model, device)
+
+
+def _own_part(whole: Tensor, mesh: DeviceMesh | None, placement: Placement, device: torch.device) -> Tensor:
+    part = whole
+    if mesh and isinstance(placement, Shard):
+        own = chunk_ranges(whole.shape[placement.dim], mesh.size())[mesh.get_local_rank()]
+        part = whole.narrow(placement.dim, own.start, len(own))
+    part = part.to(whole.device if whole.is_meta else device, copy=part is not whole).contiguous()
+    if mesh is None:
+        return part
+    strides = torch.empty(whole.shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [placement], shape=whole.shape, stride=strides)
 
 
 @contextmanager
@@ -135,14 +159,11 @@ def _sum_if_partial(gradient: DTensor) -> DTensor:
     return gradient.redistribute(placements=[Replicate()])
 
 
-def _place_buffers(model: nn.Module, mesh: DeviceMesh, from_first_rank: bool) -> None:
+def _place_buffers(model: nn.Module, device: torch.device) -> None:
     placed: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if buffer.is_meta:
-                continue
-            if buffer not in placed:
-                placed[buffer] = buffer.to(mesh.device_type).contiguous()
-                if from_first_rank:
-                    dist.broadcast(placed[buffer], group=mesh.get_group(), group_src=0)
-            setattr(module, name, placed[buffer])
+            if not buffer.is_meta:
+                if buffer not in placed:
+                    placed[buffer] = buffer.to(device)
+                setattr(module, name, placed[buffer])

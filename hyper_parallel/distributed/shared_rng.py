@@ -1,32 +1,33 @@
 """One random state for the ranks that share a batch, so that they sample the same tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
+
+from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.topology import MODEL_AXES
 
 
 @contextmanager
-def shared_random_state(model: nn.Module) -> Iterator[None]:
-    """Inside the block, every rank of the model's tp group draws what the group's first rank would.
+def shared_random_state(model: nn.Module, axes: Sequence[str] = MODEL_AXES) -> Iterator[None]:
+    """Inside the block, the ranks that differ only on `axes` draw what the first of them would.
 
     That rank's state moves on as in a single process, so its seed reproduces a run. The others get their
     own back. Does nothing for a plain model.
     """
-    mesh = next((weight.device_mesh for weight in model.parameters() if isinstance(weight, DTensor)), None)
-    if mesh is None or "tp" not in (mesh.mesh_dim_names or ()):
+    if (state := state_of(model)) is None:
         yield
         return
-    generator = torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
+    topology, device_type = state.topology, state.topology.mesh.device_type
+    generator = torch if device_type == "cpu" else torch.get_device_module(device_type)
     own_state = generator.get_rng_state()
-    shared_state = own_state.to(mesh.device_type, copy=True)
-    dist.broadcast(shared_state, group=mesh.get_group("tp"), group_src=0)
+    shared_state = own_state.to(device_type, copy=True)
+    topology.take_from_first(shared_state, *axes)
     generator.set_rng_state(shared_state.cpu())
     try:
         yield
     finally:
-        if mesh.get_local_rank("tp") != 0:
+        if any(topology.rank(axis) for axis in axes):
             generator.set_rng_state(own_state)

@@ -33,7 +33,8 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _drop_alike(model: nn.Module, dropout: nn.Dropout, inputs: Tensor) -> Tensor:
     """With a mask of its own on each rank, the replicated weights would drift apart."""
-    with shared_random_state(model) if dropout.training and dropout.p else contextlib.nullcontext():
+    is_on = dropout.training and dropout.p
+    with shared_random_state(model, ("cp", "tp")) if is_on else contextlib.nullcontext():
         return type(dropout).forward(dropout, inputs)
 
 

@@ -4,9 +4,12 @@ import dataclasses
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.shared_rng import shared_random_state
+from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.topology import DATA_AXES
 from hyper_parallel.infer.callbacks import stop_verdicts
 from hyper_parallel.infer.choosing import TokenChooser
 from hyper_parallel.infer.config import GenerationConfig
@@ -62,7 +65,11 @@ def _decode(
 ) -> Tensor:
     eos_ids = torch.tensor(config.eos_token_ids, dtype=torch.long, device=sequences.device)
     ended = torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
-    for _ in range(config.max_new_tokens):
+    end = sequences.shape[1] + config.max_new_tokens
+    while _any_shard_goes_on(model, goes_on := sequences.shape[1] < end and not ended.all()):
+        if not goes_on:
+            stepper.keep_company(sequences)
+            continue
         scores = chooser.scores(sequences, _whole(model, stepper.next_logits(sequences), config))
         tokens = chooser.choose(scores)
         # Without an EOS id, transformers lets a row that a criterion stopped run on with the others.
@@ -74,9 +81,17 @@ def _decode(
         ended |= torch.isin(tokens, eos_ids)
         for stopped in stop_verdicts(sequences, scores, config):
             ended |= stopped
-        if ended.all():
-            break
     return sequences
+
+
+def _any_shard_goes_on(model: nn.Module, goes_on: bool) -> bool:
+    """Ranks with other prompts need this one's weights and experts until they have ended too."""
+    if (state := state_of(model)) is None or state.topology.size(*DATA_AXES) == 1:
+        return goes_on
+    flag = torch.tensor(int(goes_on), device=state.topology.device)
+    for group in state.topology.groups(*DATA_AXES):
+        dist.all_reduce(flag, group=group)
+    return bool(flag)
 
 
 def _whole(model: Any, logits: Tensor, config: GenerationConfig) -> Tensor:

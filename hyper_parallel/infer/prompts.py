@@ -15,7 +15,8 @@ def check_input_ids(model: Any, input_ids: Tensor) -> None:
     if input_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"input_ids has dtype {input_ids.dtype}, not torch.int64 or torch.int32")
     # A split embedding would look such an id up as zeros.
-    size = model.get_input_embeddings().weight.shape[0]
+    embedding = model.get_input_embeddings()
+    size = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]
     outside = set(input_ids[(input_ids < 0) | (input_ids >= size)].tolist())
     # Some models put their placeholders for images beyond the vocabulary.
     outside -= {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}

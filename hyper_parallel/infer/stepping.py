@@ -82,3 +82,7 @@ class Stepper:
         if self._inputs.get("cache") is None:
             self._inputs["use_cache"] = False
         return outputs.logits[:, -1]
+
+    def keep_company(self, sequences: Tensor) -> None:
+        """Joins the collectives of one step, with a single token whose result is dropped."""
+        self._model(input_ids=sequences[:1, :1], use_cache=True)

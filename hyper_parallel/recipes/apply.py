@@ -1,34 +1,36 @@
 """Carries out a recipe on a model."""
 
-from collections.abc import Mapping
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pkgutil import resolve_name
-from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.distributed.assembly import Assembly
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
-from hyper_parallel.distributed.tensor_parallel.plan import TensorParallelPlan
+from hyper_parallel.distributed.expert_parallel.archetypes import recognise
+from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.tensor_parallel.plan import MlpParts
 from hyper_parallel.distributed.whole_model import share_dropout_masks
 from hyper_parallel.recipes.schema import Attention, Embedding, Head, Mlp, Override, Recipe
 
 
 def apply_recipe(
-    model: nn.Module, mesh: DeviceMesh, recipe: Recipe, options: Mapping[str, Any], *, from_first_rank: bool
+    model: nn.Module, assembly: Assembly, recipe: Recipe, options: Options, *, from_first_rank: bool
 ) -> None:
-    """Splits `model` over the one-axis `mesh`. A ValueError leaves it unchanged."""
-    plan = TensorParallelPlan(mesh)
+    """A ValueError or NotImplementedError leaves the model unchanged."""
     modules = dict(model.named_modules())
     adapter = None
-    if recipe.encoder:
+    if recipe.encoder and not assembly.is_only_tp:
+        raise NotImplementedError("a model with a vision tower can be split by tp only, and without sp")
+    if recipe.encoder and assembly.tensors:
         spec = _encoder_spec(recipe.encoder)
         adapter = spec.bind(model)
-        adapter.validate_training(options)
+        adapter.validate_training(asdict(options))
         for name, module in list(modules.items()):
             if any(fnmatchcase(name, subtree) for subtree in spec.isolated_subtrees):
-                plan.share_work(module)
+                assembly.tensors.share_work(module)
                 for inner_name, _ in module.named_modules(prefix=name):
                     del modules[inner_name]
     for index, override in enumerate(recipe.plan_overrides):
@@ -38,26 +40,32 @@ def apply_recipe(
             raise ValueError(f"{entry} matches no module of {type(model).__name__}")
         for name in matched:
             try:
-                _plan_module(plan, modules[name], override)
+                _plan_module(assembly, modules[name], override)
             except ValueError as error:
                 raise ValueError(f"{entry} can't split {name}: {error}") from None
-    if options.get("validate"):
-        plan.validate(model)
-    plan.apply(model, from_first_rank=from_first_rank)
+    assembly.apply(from_first_rank=from_first_rank)
     share_dropout_masks(model, modules.values())
-    if adapter:
-        adapter.route(EncoderRuntime(adapter, mesh).encode)
+    if adapter and assembly.tp_mesh:
+        adapter.route(EncoderRuntime(adapter, assembly.tp_mesh).encode)
 
 
-def _plan_module(plan: TensorParallelPlan, module: nn.Module, override: Override) -> None:
+def _plan_module(assembly: Assembly, module: nn.Module, override: Override) -> None:
+    plan = assembly.tensors
     match override:
         case Attention(query=query, key=key, value=value, output=output, shared=shared):
-            plan.split_attention(module, query=query, key=key, value=value, output=output, shared=shared)
-        case Mlp(inputs=inputs, output=output, shared=shared):
-            plan.split_mlp(module, inputs=inputs, output=output, shared=shared)
-        case Embedding():
+            assembly.attentions.append(module)
+            if plan:
+                plan.split_attention(module, query=query, key=key, value=value, output=output, shared=shared)
+        case Mlp(style=style, inputs=inputs, output=output, shared=shared):
+            mixture, parts = recognise(module) if style == "moe" else None, MlpParts(inputs, output, shared)
+            assembly.feed_forwards[module] = mixture.count if mixture else 0
+            if mixture:
+                resolve_name(mixture.archetype.compute_factory)(mixture, assembly.experts, plan, parts)
+            elif plan:
+                plan.split_mlp(module, parts)
+        case Embedding() if plan:
             plan.split_embedding(module)
-        case Head():
+        case Head() if plan:
             plan.split_head(module)
 
 

@@ -26,7 +26,8 @@ class Attention(_Override):
 
 
 class Mlp(_Override):
-    style: Literal["mlp"]
+    # Under `moe` the other keys describe the shared expert, and any matched module that has no experts.
+    style: Literal["mlp", "moe"]
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     output: str = "down_proj"
     shared: tuple[str, ...] = ()

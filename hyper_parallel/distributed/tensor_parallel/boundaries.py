@@ -1,28 +1,44 @@
 """Hooks at the edges of a split module: where whole activations become parts, and whole again."""
 
-from collections.abc import Callable
+import inspect
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core.collectives import fan_out, join_shards, sum_over_group
+from hyper_parallel.core.collectives import fan_out, join_shards, share_shards, sum_over_group, sum_to_shards
+from hyper_parallel.core.cuts import padded
+from hyper_parallel.distributed.wrapping import Forward, as_keywords, wrap_forward
+
+
+def require_known_ids(ids: Tensor, vocab_size: int) -> None:
+    """Any other id is in no rank's rows, and would silently embed as zeros."""
+    if (unknown := (ids < 0) | (ids >= vocab_size)).any():
+        raise ValueError(f"input_ids holds {ids[unknown][0].item()}, outside the vocabulary of {vocab_size}")
 
 
 @dataclass
 class EnterBlock:
-    """Every rank reads the block's whole inputs, for a part of the work."""
+    """Every rank reads the block's whole inputs, for a part of the work.
+
+    With `by_tokens`, the first input arrives cut by tokens.
+    """
 
     mesh: DeviceMesh
+    by_tokens: bool = False
 
     def attach(self, module: nn.Module) -> None:
         # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
-        vars(module)["forward"] = partial(self._enter, module.forward)
+        wrap_forward(module, self._enter)
 
-    def _enter(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return forward(*self._shared(args), **{name: self._shared(value) for name, value in kwargs.items()})
+    def _enter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.by_tokens:
+            return forward(*self._shared(args), **{name: self._shared(each) for name, each in kwargs.items()})
+        first = next(iter(inspect.signature(forward).parameters))
+        others = as_keywords(forward, args, kwargs)
+        tokens = share_shards(others.pop(first), -2, self.mesh.get_group())
+        return forward(tokens, **{name: self._shared(each) for name, each in others.items()})
 
     def _shared(self, value: Any) -> Any:
         if type(value) is tuple:
@@ -32,10 +48,11 @@ class EnterBlock:
 
 @dataclass
 class SumRows:
-    """Ends a block: sums the ranks' products, then adds the bias, once."""
+    """Ends a block: sums the ranks' products, then adds the bias, once. `by_tokens` cuts the sum."""
 
     mesh: DeviceMesh
     drop_input: bool = False
+    by_tokens: bool = False
     _bias: list[Tensor | None] = field(default_factory=list)
 
     def attach(self, linear: nn.Module) -> None:
@@ -49,7 +66,12 @@ class SumRows:
         return (args[0][..., :0],) if self.drop_input else args
 
     def _after(self, linear: nn.Linear, args: Any, part: Tensor) -> Tensor:
-        total, bias = sum_over_group(part, self.mesh.get_group()), self._bias.pop()
+        group, bias = self.mesh.get_group(), self._bias.pop()
+        if self.by_tokens:
+            length = part.shape[-2] + -part.shape[-2] % group.size()
+            total = sum_to_shards(padded(part, length, -2), -2, group)
+        else:
+            total = sum_over_group(part, group)
         return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -59,12 +81,13 @@ class JoinVocabulary:
 
     mesh: DeviceMesh
     sizes: list[int]
+    is_on: bool = True
 
     def attach(self, head: nn.Module) -> None:
         head.register_forward_hook(self._after, prepend=True)
 
     def _after(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
-        return join_shards(logits, -1, self.sizes, self.mesh.get_group())
+        return join_shards(logits, -1, self.sizes, self.mesh.get_group()) if self.is_on else logits
 
 
 @dataclass
@@ -85,10 +108,7 @@ class LookUpOwnRows:
 
     def _before(self, embedding: nn.Embedding, args: tuple[Tensor]) -> tuple[Tensor]:
         (ids,) = args
-        # Such an id is in no rank's rows, and would silently embed as zeros.
-        if (unknown := (ids < 0) | (ids >= embedding.num_embeddings)).any():
-            first, size = ids[unknown][0].item(), embedding.num_embeddings
-            raise ValueError(f"input_ids holds {first}, outside the vocabulary of {size}")
+        require_known_ids(ids, embedding.num_embeddings)
         if not self.rows:  # a row to look up, which keeps the empty shard in the graph
             vars(embedding)["weight"] = embedding.weight.sum(0, keepdim=True)
         foreign = (ids < self.rows.start) | (ids >= self.rows.stop)

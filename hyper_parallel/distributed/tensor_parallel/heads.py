@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from hyper_parallel.core.cuts import cut_evenly
+
 
 @dataclass(frozen=True)
 class HeadShare:
@@ -24,24 +26,18 @@ class HeadShare:
 def deal_heads(query_heads: int, key_heads: int, ranks: int) -> list[HeadShare]:
     group = query_heads // key_heads
     if query_heads % ranks == 0:
-        shares = _cut_evenly(range(query_heads), ranks)
+        shares = cut_evenly(range(query_heads), ranks)
     elif key_heads >= ranks:  # whole groups, so that no key/value head is computed or cached twice
         shares = [
-            range(keys.start * group, keys.stop * group) for keys in _cut_evenly(range(key_heads), ranks)
+            range(keys.start * group, keys.stop * group) for keys in cut_evenly(range(key_heads), ranks)
         ]
     else:
         shares = [
             share
-            for key, team in enumerate(_cut_evenly(range(ranks), key_heads))
-            for share in _cut_evenly(range(key * group, (key + 1) * group), len(team))
+            for key, team in enumerate(cut_evenly(range(ranks), key_heads))
+            for share in cut_evenly(range(key * group, (key + 1) * group), len(team))
         ]
     return [_with_keys(share, group) if share else HeadShare(range(1), (0,), idle=True) for share in shares]
-
-
-def _cut_evenly(items: range, count: int) -> list[range]:
-    size, extra = divmod(len(items), count)
-    starts = [part * size + min(part, extra) for part in range(count + 1)]
-    return [items[starts[part] : starts[part + 1]] for part in range(count)]
 
 
 def _with_keys(queries: range, group: int) -> HeadShare:

@@ -1,23 +1,15 @@
-"""Plans a model's split, style by style. The model is untouched until `apply`, so an error loses nothing."""
+"""Plans a model's split, style by style. The model is untouched until `attach`, so an error loses nothing."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.distributed.parameters import (
-    SHARED_WORK,
-    WHOLE,
-    Use,
-    Uses,
-    check_ties,
-    chunk_ranges,
-    distribute_state,
-    split_use,
-)
+from hyper_parallel.core.cuts import chunk_ranges, chunk_sizes
+from hyper_parallel.distributed.parameters import SHARED_WORK, WHOLE, Use, Uses, split_use
 from hyper_parallel.distributed.tensor_parallel.boundaries import (
     EnterBlock,
     JoinVocabulary,
@@ -31,11 +23,22 @@ from hyper_parallel.distributed.tensor_parallel.validation import validate_regio
 Kind = TypeVar("Kind", bound=nn.Module)
 
 
+class MlpParts(NamedTuple):
+    """`shared` names the parts that act on each hidden unit alike."""
+
+    inputs: Sequence[str]
+    output: str
+    shared: Sequence[str]
+
+
 class TensorParallelPlan:
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
+    """With `sp`, the tokens are cut over the ranks between the blocks."""
+
+    def __init__(self, mesh: DeviceMesh, sp: bool = False) -> None:
+        self._mesh, self._sp = mesh, sp
+        self.joins: dict[nn.Module, JoinVocabulary] = {}
         self._rank = mesh.get_local_rank()
-        self._uses: Uses = {}
+        self.uses: Uses = {}
         self._edits: list[Callable[[], None]] = []
         self._regions: list[Region] = []
 
@@ -61,14 +64,13 @@ class TensorParallelPlan:
             self._use_all(linear, split_use(0, linear.out_features, rows, self._rank))
         own = shares[self._rank]
         self._end_block(to_output, split_use(1, to_output.in_features, outputs, self._rank), idle=own.idle)
-        self._begin_block(block, shared)
+        self._begin_block(block, shared, by_tokens=self._sp)
         self._edits.append(partial(setattr, block, "num_key_value_groups", own.group_size))
         self._declare(block, to_output, idle=own.idle, num_key_value_groups=own.group_size)
 
-    def split_mlp(
-        self, block: nn.Module, *, inputs: Sequence[str], output: str, shared: Sequence[str]
-    ) -> None:
-        """By hidden units. `shared` names the parts that act on each unit alike."""
+    def split_mlp(self, block: nn.Module, parts: MlpParts) -> None:
+        """By hidden units."""
+        inputs, output, shared = parts
         to_output = _part(block, output, nn.Linear)
         for name in inputs:
             linear = _part(block, name, nn.Linear)
@@ -78,7 +80,7 @@ class TensorParallelPlan:
                 )
             self._use_all(linear, Use(Shard(0)))
         self._end_block(to_output, Use(Shard(1)))
-        self._begin_block(block, shared)
+        self._begin_block(block, shared, by_tokens=self._sp)
         self._declare(block, to_output)
 
     def split_embedding(self, module: nn.Module) -> None:
@@ -98,30 +100,38 @@ class TensorParallelPlan:
         head = _part(module, "", nn.Linear)
         self._use_all(head, Use(Shard(0)))
         self._begin_block(head, shared=())
-        sizes = [len(rows) for rows in chunk_ranges(head.out_features, self._mesh.size())]
-        self._edits.append(partial(JoinVocabulary(self._mesh, sizes).attach, head))
+        self.joins[head] = JoinVocabulary(self._mesh, chunk_sizes(head.out_features, self._mesh.size()))
+        self._edits.append(partial(self.joins[head].attach, head))
         self._declare(head, summed=None)
 
     def share_work(self, module: nn.Module) -> None:
         """Every rank holds all of `module` and runs it on other inputs."""
         self._use_all(module, SHARED_WORK)
 
+    def keep_whole(self, module: nn.Module) -> None:
+        """For a part of a layer: its parameters that have no other role are replicated."""
+        for owner in module.modules():
+            for name, _ in owner.named_parameters(recurse=False):
+                self.uses.setdefault((owner, name), self._between_blocks)
+
     def validate(self, model: nn.Module) -> None:
-        """Runs each split module under the layout rules. Comes before `apply`."""
+        """Runs each split module under the layout rules. Takes the unsplit model."""
         validate_regions(model, self._regions, self._mesh)
 
-    def apply(self, model: nn.Module, *, from_first_rank: bool) -> None:
-        """Parameters that no style names are replicated."""
-        check_ties(model, self._uses)
-        distribute_state(model, self._mesh, self._uses, from_first_rank=from_first_rank)
+    def attach(self) -> None:
+        """Comes after the parameters are distributed by `uses`."""
         for edit in self._edits:
             edit()
+
+    @property
+    def _between_blocks(self) -> Use:
+        return SHARED_WORK if self._sp else WHOLE
 
     def _declare(
         self, block: nn.Module, summed: nn.Module | None, idle: bool = False, **settings: Any
     ) -> None:
         owners = set(block.modules())
-        uses = {(owner, name): use for (owner, name), use in self._uses.items() if owner in owners}
+        uses = {(owner, name): use for (owner, name), use in self.uses.items() if owner in owners}
         self._regions.append(Region(block, summed, uses, settings, idle))
 
     def _use_all(self, module: nn.Module, use: Use) -> None:
@@ -130,27 +140,27 @@ class TensorParallelPlan:
                 self._use(owner, name, use)
 
     def _use(self, owner: nn.Module, name: str, use: Use) -> None:
-        if (owner, name) in self._uses:
+        if (owner, name) in self.uses:
             raise ValueError(f"the {name} of a {type(owner).__name__} is given two roles")
-        self._uses[owner, name] = use
+        self.uses[owner, name] = use
 
-    def _begin_block(self, block: nn.Module, shared: Sequence[str]) -> None:
+    def _begin_block(self, block: nn.Module, shared: Sequence[str], by_tokens: bool = False) -> None:
         for name in shared:
             self.share_work(_part(block, name, nn.Module))
         # Left as a plain replica, such a parameter would keep only this rank's part of its gradient.
         for fqn in dict(block.named_parameters()):
             owner, _, name = fqn.rpartition(".")
-            if (block.get_submodule(owner), name) not in self._uses:
+            if (block.get_submodule(owner), name) not in self.uses:
                 raise ValueError(
                     f"{fqn} has no role; if it acts on every head or unit alike, list it under shared"
                 )
-        self._edits.append(partial(EnterBlock(self._mesh).attach, block))
+        self._edits.append(partial(EnterBlock(self._mesh, by_tokens).attach, block))
 
     def _end_block(self, linear: nn.Linear, weight: Use, idle: bool = False) -> None:
         self._use(linear, "weight", weight)
         if linear.bias is not None:
-            self._use(linear, "bias", WHOLE)
-        self._edits.append(partial(SumRows(self._mesh, drop_input=idle).attach, linear))
+            self._use(linear, "bias", self._between_blocks)
+        self._edits.append(partial(SumRows(self._mesh, drop_input=idle, by_tokens=self._sp).attach, linear))
 
 
 def _part(block: nn.Module, name: str, kind: type[Kind]) -> Kind:

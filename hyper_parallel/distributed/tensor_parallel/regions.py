@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hyper_parallel.distributed.parameters import Use, chunk_ranges, shadowed
+from hyper_parallel.core.cuts import chunk_ranges
+from hyper_parallel.distributed.parameters import Use, shadowed
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Attention over a sequence that is cut across ranks."""

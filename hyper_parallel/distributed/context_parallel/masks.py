@@ -1,0 +1,57 @@
+"""The whole sequence's mask, of which a rank builds only the blocks that it needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+
+class LazyMask:
+    """Takes the arguments of a transformers mask function: causality, windows, padding and packing."""
+
+    def __init__(self, **description: Any) -> None:
+        self._description = description
+        self._wholes: dict[torch.dtype, Tensor | None] = {}
+
+    def whole(self, dtype: torch.dtype) -> Tensor | None:
+        """Additive, and one tensor for all layers. None where attention needs no mask."""
+        if dtype not in self._wholes:
+            seen = sdpa_mask(**self._description)
+            self._wholes[dtype] = None if seen is None else _additive(seen, dtype)
+        return self._wholes[dtype]
+
+    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        extent = {
+            "q_offset": queries.start,
+            "q_length": len(queries),
+            "kv_offset": keys.start,
+            "kv_length": len(keys),
+            "allow_is_causal_skip": False,
+            "allow_is_bidirectional_skip": False,
+        }
+        return _additive(sdpa_mask(**self._description | extent), dtype)
+
+
+class GivenMask:
+    """A mask of four dimensions that the caller made."""
+
+    def __init__(self, mask: Tensor) -> None:
+        if mask.shape[1] != 1:
+            raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; under cp all heads share one")
+        self._mask = mask
+
+    def whole(self, dtype: torch.dtype) -> Tensor:
+        return _additive(self._mask, dtype)
+
+    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        return _additive(self._mask[..., queries.start : queries.stop, keys.start : keys.stop], dtype)
+
+
+Mask = LazyMask | GivenMask
+
+
+def _additive(mask: Any, dtype: torch.dtype) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)

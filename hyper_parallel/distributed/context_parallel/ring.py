@@ -1,0 +1,156 @@
+"""Keys and values travel round the ranks, and each rank merges what its own queries make of them.
+
+Nothing of the other ranks is kept for the backward pass, which goes round again.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.distributed.context_parallel.masks import Mask
+from hyper_parallel.distributed.context_parallel.pieces import Pieces
+
+# Scores exist for this many queries and keys at a time.
+_TILE = 512
+
+
+def attend_in_a_ring(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, pieces: Pieces, scaling: float, dropout: float
+) -> Tensor:
+    """Tensors are (batch, heads, own tokens, head size), with any number of heads."""
+    seed = int(torch.randint(2**62, ())) if dropout else 0
+    tiling = _Tiling(mask, pieces, scaling, dropout, seed)
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    return _Ring.apply(grouped, torch.cat([key, value], -1).unsqueeze(2), tiling).flatten(1, 2)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """`rows` and `columns` index the tokens of the queries and of the visitors."""
+
+    rows: tuple[Any, ...]
+    columns: tuple[Any, ...]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scores: Tensor
+    kept: Tensor | float
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    mask: Mask
+    pieces: Pieces
+    scaling: float
+    dropout: float
+    seed: int
+
+    def tiles(self, query: Tensor, visitors: Tensor, step: int) -> Iterator[_Tile]:
+        """Those in which some query sees some key."""
+        group, dtype = self.pieces.group, _working_dtype(query)
+        own, theirs = self.pieces.own, self.pieces.of((group.rank() - step) % group.size())
+        for row in range(0, len(own), _TILE):
+            for column in range(0, len(theirs), _TILE):
+                queries, keys = own[row : row + _TILE], theirs[column : column + _TILE]
+                additive = self.mask.block(queries, keys, dtype)
+                if additive.isneginf().all():
+                    continue
+                rows = (..., slice(row, row + len(queries)), slice(None))
+                columns = (..., slice(column, column + len(keys)), slice(None))
+                asking = query[rows].to(dtype)
+                key, value = visitors[columns].to(dtype).tensor_split([query.shape[-1]], -1)
+                scores = (asking @ key.mT).mul_(self.scaling).add_(additive.unsqueeze(1))
+                yield _Tile(rows, columns, asking, key, value, scores, self._kept(scores, queries, keys))
+
+    def _kept(self, scores: Tensor, queries: range, keys: range) -> Tensor | float:
+        """Dropout's factors, the same in both passes."""
+        if not self.dropout:
+            return 1.0
+        generator = torch.Generator(scores.device)
+        generator.manual_seed(self.seed + queries.start * self.pieces.length + keys.start)
+        kept = torch.empty_like(scores).bernoulli_(1 - self.dropout, generator=generator)
+        return kept / (1 - self.dropout) if self.dropout < 1 else kept
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, own: Tensor, tiling: _Tiling) -> Tensor:
+        output = query.new_zeros(
+            (*query.shape[:-1], own.shape[-1] - query.shape[-1]), dtype=_working_dtype(query)
+        )
+        # Finite, so that a query which sees no key gives zeros.
+        log_total = torch.full_like(output[..., :1], torch.finfo(output.dtype).min)
+        with torch.autocast(query.device.type, enabled=False):
+            for step, visitors in enumerate(_round_trip(own, tiling.pieces.group)):
+                for tile in tiling.tiles(query, visitors, step):
+                    before = log_total[tile.rows]
+                    after = before.logaddexp(tile.scores.logsumexp(-1, keepdim=True))
+                    weights = tile.scores.sub_(after).exp_().mul_(tile.kept)
+                    output[tile.rows].mul_((before - after).exp()).add_(weights @ tile.value)
+                    before.copy_(after)
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, own, output, log_total)
+        ctx.tiling = tiling
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (query, own, output, log_total), tiling = ctx.saved_tensors, ctx.tiling
+        gradient = gradient.to(log_total.dtype)
+        along_output = (gradient * output).sum(-1, keepdim=True)
+        of_query, of_visitors = (torch.zeros_like(each, dtype=gradient.dtype) for each in (query, own))
+        with torch.autocast(query.device.type, enabled=False):
+            for step, visitors in enumerate(_round_trip(own, tiling.pieces.group)):
+                for tile in tiling.tiles(query, visitors, step):
+                    weights = tile.scores.sub_(log_total[tile.rows]).exp_()
+                    of_weights = (gradient[tile.rows] @ tile.value.mT).mul_(tile.kept)
+                    of_scores = of_weights.sub_(along_output[tile.rows]).mul_(weights).mul_(tiling.scaling)
+                    of_query[tile.rows] += of_scores @ tile.key
+                    of_key, of_value = (
+                        of_scores.mT @ tile.query,
+                        (weights * tile.kept).mT @ gradient[tile.rows],
+                    )
+                    of_visitors[tile.columns] += torch.cat([of_key, of_value], -1).sum(2, keepdim=True)
+                # It follows its keys, and is home after the last step.
+                of_visitors = _pass_on(of_visitors, tiling.pieces.group)()
+        return of_query.to(query.dtype), of_visitors.to(own.dtype), None
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _round_trip(own: Tensor, group: ProcessGroup) -> Iterator[Tensor]:
+    """Every rank's tensor, the own one first. The next is on its way while the caller works."""
+    visitors = own
+    for _ in range(group.size() - 1):
+        arrival = _pass_on(visitors, group)
+        yield visitors
+        visitors = arrival()
+    yield visitors
+
+
+def _pass_on(tensor: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
+    """Starts to send to the next rank. The result waits for the previous rank's tensor."""
+    sent, rank = tensor.contiguous(), group.rank()
+    arriving = torch.empty_like(sent)
+    transfers = dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, sent, group=group, group_peer=(rank + 1) % group.size()),
+            dist.P2POp(dist.irecv, arriving, group=group, group_peer=(rank - 1) % group.size()),
+        ]
+    )
+
+    def wait() -> Tensor:
+        for transfer in transfers:
+            transfer.wait()
+        return arriving
+
+    return wait

@@ -1,0 +1,32 @@
+"""`dp`, `fsdp` and the parameters' share of `cp`, through `fully_shard`."""
+
+from collections.abc import Collection
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+from hyper_parallel.distributed.anatomy import Anatomy
+
+
+def shard_experts(experts: nn.Module, mesh: DeviceMesh) -> None:
+    """`mesh` holds the ranks with the same experts."""
+    shards = mesh.size(mesh.ndim - 1)
+
+    def placement(parameter: nn.Parameter) -> Shard:
+        # A rank may have fewer experts than there are shards, but only the first dimension may be uneven.
+        return Shard(1 if parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
+
+    fully_shard(experts, mesh=mesh, shard_placement_fn=placement, reshard_after_forward=True)
+
+
+def shard_model(model: nn.Module, anatomy: Anatomy, mesh: DeviceMesh, dealt: Collection[nn.Module]) -> None:
+    """Each layer is gathered on its own. The parameters of the `dealt` modules are left as they are."""
+    ignored = {parameter for module in dealt for parameter in module.parameters()}
+    # transformers finds a decoder's hidden states by its class, which `fully_shard` would change.
+    outer = [*anatomy.before, *anatomy.after] if model is anatomy.decoder else [model]
+    for unit in (*anatomy.layers, *outer):
+        if next(unit.parameters(), None) is not None:
+            # The root too, or after a call without a backward pass its parameters would be other objects.
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)

@@ -1,0 +1,1 @@
+"""Experts dealt over ranks, and tokens sent to them."""

@@ -1,0 +1,62 @@
+"""Sends each token to the ranks of its experts, and brings the results back."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_parallel.core.collectives import exchange, join_shards, own_shard
+from hyper_parallel.core.cuts import chunk_sizes
+from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
+
+
+@dataclass
+class Dispatch:
+    """`with_copies`: its tp ranks hold the same tokens, so each sends only a part of them."""
+
+    mesh: DeviceMesh
+    expert_count: int
+    with_copies: Topology | None
+
+    def attach(self, experts: nn.Module) -> None:
+        wrap_forward(experts, partial(self._run, experts))
+
+    def _run(self, experts: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        tokens, choices, weights = as_keywords(forward, args, kwargs).values()
+        compute = partial(self._compute, experts, forward)
+        if self.with_copies is None:
+            return self._dispatch(compute, tokens, choices, weights)
+        group = self.with_copies.group("tp")
+        sizes = chunk_sizes(len(tokens), group.size())
+        own = (own_shard(each, 0, sizes, group) for each in (tokens, choices, weights))
+        return join_shards(self._dispatch(compute, *own), 0, sizes, group)
+
+    def _dispatch(self, compute: Forward, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        group, ranks = self.mesh.get_group(), self.mesh.size()
+        most = chunk_sizes(self.expert_count, ranks)[0]
+        order = choices.flatten().argsort(stable=True)
+        leaving = torch.bincount(choices.flatten(), minlength=ranks * most).view(ranks, most)
+        arriving = exchange(leaving, [1] * ranks, [1] * ranks, group)
+        sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
+        origins = order // choices.shape[1]
+        local_choices = torch.arange(most, device=tokens.device).repeat(ranks)
+        results = compute(
+            exchange(tokens.index_select(0, origins), sent, received, group),
+            local_choices.repeat_interleave(arriving.flatten(), output_size=sum(received)),
+        )
+        returned = exchange(results, received, sent, group)
+        in_order = returned.index_select(0, order.argsort()).view(*choices.shape, tokens.shape[1])
+        return (in_order * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+    def _compute(self, experts: nn.Module, forward: Forward, tokens: Tensor, choices: Tensor) -> Tensor:
+        own = [getattr(experts, name) for name, _ in experts.named_parameters()]
+        if not len(
+            tokens
+        ):  # all ranks must still meet in the backward pass, with a gradient for every weight
+            return tokens + sum(weight.flatten()[:0].sum() for weight in own).to(tokens.dtype)
+        with changed(experts, "num_experts", len(own[0])):
+            return forward(tokens, choices[:, None], tokens.new_ones(len(tokens), 1))

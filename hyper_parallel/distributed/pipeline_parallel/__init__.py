@@ -1,0 +1,1 @@
+"""Layers dealt over stages."""

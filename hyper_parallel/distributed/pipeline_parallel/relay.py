@@ -1,0 +1,114 @@
+"""An ordinary call of a pipelined model: the stages run one after another, and all get the output.
+
+That is what evaluation, `generate` and a plain `backward()` use. `train_step` overlaps the stages instead.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.split_loss import IGNORED, require_classes
+from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
+
+# With this keyword a call runs only the own stage: on the value, and returning what to send on.
+RECEIVED = "hyper_parallel_received"
+
+
+@dataclass
+class Relay:
+    stage: Stage
+
+    def attach(self) -> None:
+        wrap_forward(self.stage.model, self._run)
+
+    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        stage, inputs = self.stage, as_keywords(forward, args, kwargs)
+        if RECEIVED in inputs:
+            output, sent = stage.run(forward, inputs.pop(RECEIVED), inputs)
+            return output.loss if stage.is_last else sent
+        stage.check(inputs)
+        if inputs.get("labels") is not None and hasattr(stage.model, "prepare_inputs_for_generation"):
+            ignored = inputs.get("ignore_index", IGNORED)
+            require_classes(inputs["labels"][..., 1:], stage.model.config.vocab_size, ignored)
+        # Every stage joins the backward pass, also one whose weights are all frozen.
+        anchor = torch.empty(0, device=stage.topology.device, requires_grad=True)
+        received = None if stage.is_first else _Receive.apply(anchor, stage, stage.shapes(inputs)[0])
+        output, sent = stage.run(forward, received, inputs)
+        if not stage.is_last:
+            anchor = _Send.apply(anchor, stage, sent)
+        return in_asked_form(self._shared(output, anchor), inputs.get("return_dict"), stage.model.config)
+
+    def _shared(self, output: Any, anchor: Tensor) -> Any:
+        """The last stage's output, with this stage's own cache."""
+        stage, own = self.stage, []
+        outline: list[Any] = [None]
+        if stage.is_last:
+            fields = {name: value for name, value in output.items() if isinstance(value, Tensor | tuple)}
+            counts = {
+                name: len(value) if isinstance(value, tuple) else None for name, value in fields.items()
+            }
+            own = [
+                each for value in fields.values() for each in (value if isinstance(value, tuple) else [value])
+            ]
+            outline = [(type(output), counts, [(each.shape, each.dtype) for each in own])]
+        dist.broadcast_object_list(outline, group=stage.topology.group("pp"), group_src=stage.count - 1)
+        kind, counts, forms = outline[0]
+        tensors = iter(_Share.apply(anchor, stage, forms, *own))
+        fields = {
+            name: next(tensors) if count is None else tuple(next(tensors) for _ in range(count))
+            for name, count in counts.items()
+        }
+        return kind(**fields, **({"cache": output["cache"]} if "cache" in output else {}))
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, stage: Stage, shape: torch.Size) -> Tensor:
+        ctx.stage, received = stage, anchor.new_empty(shape, dtype=stage.model.dtype)
+        dist.recv(received, group=stage.topology.group("pp"), group_src=stage.index - 1)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        dist.send(gradient.contiguous(), group=ctx.stage.topology.group("pp"), group_dst=ctx.stage.index - 1)
+        return None, None, None
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, stage: Stage, sent: Tensor) -> Tensor:
+        ctx.stage, ctx.form = stage, (sent.shape, sent.dtype)
+        dist.send(sent.contiguous(), group=stage.topology.group("pp"), group_dst=stage.index + 1)
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, nothing: Tensor) -> tuple[None, None, Tensor]:
+        gradient = nothing.new_empty(ctx.form[0], dtype=ctx.form[1])
+        dist.recv(gradient, group=ctx.stage.topology.group("pp"), group_src=ctx.stage.index + 1)
+        return None, None, gradient
+
+
+class _Share(torch.autograd.Function):
+    """Forward: the last stage's tensors on all. Backward: all take the same loss, so only its own counts."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, stage: Stage, forms: Any, *own: Tensor) -> tuple[Tensor, ...]:
+        ctx.stage = stage
+        ctx.set_materialize_grads(False)
+        shared = [each.detach().contiguous() for each in own]
+        shared = shared or [anchor.new_empty(shape, dtype=dtype) for shape, dtype in forms]
+        for each in shared:
+            dist.broadcast(each, group=stage.topology.group("pp"), group_src=stage.count - 1)
+        return tuple(shared)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        stage = ctx.stage
+        if stage.ties.before_backward():
+            # torch has no public hook for the end of a pass. This runs after the one of `fully_shard`.
+            torch.autograd.Variable._execution_engine.queue_callback(stage.ties.after_backward)
+        return torch.empty(0, device=stage.topology.device), None, None, *(gradients if stage.is_last else ())

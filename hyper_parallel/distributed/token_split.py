@@ -1,0 +1,130 @@
+"""Cuts the sequence over `cp`, and with `sp` over `tp`, where the layers begin. Joins it after the norm.
+
+The decoder's own code sees the whole sequence, so positions, rotary tables and masks are the reference's.
+
+Gradients are averaged over cp, as over dp. So inside the cut they count cp times, and what runs alike on all
+cp ranks (the embedding, a head, a call with a cache) is right as it is.
+"""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.core.collectives import join_shards, own_shard, scale_gradient
+from hyper_parallel.core.cuts import padded
+from hyper_parallel.distributed.anatomy import Anatomy
+from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
+from hyper_parallel.distributed.context_parallel.pieces import Pieces
+from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
+
+# The layers pass keywords on to attention, and activation checkpointing keeps them for the second run.
+_KEYWORD = "hyper_parallel_cut"
+
+
+class _Cut:
+    """One call's sequence, padded at its end so that all ranks hold equally many tokens."""
+
+    def __init__(self, topology: Topology, axes: list[str]) -> None:
+        self.topology, self.axes = topology, axes
+        self.length = 0
+
+    @property
+    def _share(self) -> int:
+        return -(-self.length // self.topology.size(*self.axes))
+
+    def apply(self, hidden: Tensor) -> Tensor:
+        self.length = hidden.shape[1]
+        hidden = padded(hidden, self._share * self.topology.size(*self.axes), dim=1)
+        for group in self.topology.groups(*self.axes):
+            hidden = own_shard(hidden, 1, [hidden.shape[1] // group.size()] * group.size(), group)
+        return scale_gradient(hidden, 1 / self._context_ranks)
+
+    def undo(self, own: Tensor) -> Tensor:
+        joined = scale_gradient(own, self._context_ranks)
+        for group in self.topology.groups(*reversed(self.axes)):
+            joined = join_shards(joined, 1, [joined.shape[1]] * group.size(), group)
+        return joined[:, : self.length].contiguous()
+
+    def undo_flat(self, own: Tensor) -> Tensor:
+        return self.undo(own.unflatten(0, (-1, self._share))).flatten(0, 1)
+
+    @property
+    def _context_ranks(self) -> int:
+        return self.topology.size("cp") if "cp" in self.axes else 1
+
+
+class TokenSplit:
+    def __init__(self, topology: Topology, *, sp: bool, ring: bool) -> None:
+        self._topology, self._sp, self._ring = topology, sp, ring
+
+    def attach(self, decoder: Any, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
+        """Comes before tensor parallelism, whose boundaries then lie outside these."""
+        wrap_forward(decoder, partial(self._run_decoder, decoder.config))
+        first_layer.register_forward_pre_hook(_enter_layers, with_kwargs=True)
+        for attention in attentions:
+            wrap_forward(attention, partial(self._run_attention, attention))
+
+    def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = as_keywords(forward, args, kwargs)
+        over_cp = self._topology.size("cp") > 1 and not _wants_a_cache(config, kwargs)
+        cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp)
+        if over_cp and "flash" in config._attn_implementation:
+            kwargs["use_cache"] = False  # it keeps packed documents apart even with a cache; masks don't
+        with attending_across_ranks(config) if over_cp else nullcontext():
+            output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
+        own = output.last_hidden_state
+        whole = cut.undo(own)
+        fields = {**output, "last_hidden_state": whole}
+        if output.get("hidden_states"):
+            fields["hidden_states"] = tuple(
+                whole if each is own else each if each is None else cut.undo(each)
+                for each in output.hidden_states
+            )
+        if output.get("router_logits"):
+            widths = [each.shape[1] for each in output.router_logits]
+            fields["router_logits"] = cut.undo_flat(torch.cat(output.router_logits, 1)).split(widths, 1)
+        if over_cp:
+            fields.pop("cache", None)
+        return in_asked_form(type(output)(**fields), kwargs.get("return_dict"), config)
+
+    def _run_attention(self, attention: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = as_keywords(forward, args, kwargs)
+        cut, hidden = kwargs.pop(_KEYWORD), kwargs["hidden_states"]
+        if "cp" not in cut.axes:
+            return forward(**kwargs | {"hidden_states": hidden[:, : cut.length]})
+        pieces = Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring)
+        own = slice(pieces.own.start, pieces.own.stop)
+        tables = tuple(padded(table[..., own, :], pieces.size, -2) for table in kwargs["position_embeddings"])
+        if kwargs.get("position_ids") is not None:
+            kwargs["position_ids"] = padded(kwargs["position_ids"][..., own], pieces.size, -1)
+        with attending_across_ranks(attention.config):
+            return forward(**kwargs | {"position_embeddings": tables, "cache": None, "pieces": pieces})
+
+
+def require_token_wise_layers(
+    anatomy: Anatomy, names: dict[nn.Module, str], known: Collection[nn.Module]
+) -> None:
+    """A part that mixes tokens unbeknown to us would see only a rank's own, and give no error."""
+    for layer in anatomy.layers:
+        for part in layer.children():
+            if part not in known and any(weight.ndim > 1 for weight in part.parameters()):
+                raise NotImplementedError(
+                    f"cp and sp cut the sequence, but the recipe doesn't say what {names[part]} is"
+                )
+
+
+def _enter_layers(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (kwargs[_KEYWORD].apply(args[0]), *args[1:]), kwargs
+
+
+def _wants_a_cache(config: Any, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
+        return True
+    if kwargs.get("use_cache") is not None:
+        return kwargs["use_cache"]
+    return config.use_cache and not torch.is_grad_enabled()

@@ -1,0 +1,121 @@
+"""One step's forward and backward passes, the same call on every mesh."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run_pipeline
+from hyper_parallel.distributed.split_logits import has_the_usual_loss
+from hyper_parallel.distributed.split_loss import IGNORED, require_classes, targets_of
+from hyper_parallel.distributed.state import ParallelState, state_of
+from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
+from hyper_parallel.distributed.topology import DATA_AXES
+
+Batch = Mapping[str, Any]
+
+
+def train_step(
+    model: nn.Module,
+    batches: Batch | Iterable[Batch],
+    *,
+    label_smoothing: float = 0.0,
+    schedule: str = "1f1b",
+) -> Tensor:
+    """Adds the gradients of one step to `.grad`, and returns its loss, the same on every rank.
+
+    `batches` are this rank's: the model's keyword arguments, `labels` among them. The loss is the mean over
+    the labels of all batches and all data-parallel ranks, plus the mean of any auxiliary loss. Under pp each
+    batch is a microbatch, and `schedule` is "1f1b" or "gpipe".
+    """
+    state = state_of(model)
+    if state is None or not hasattr(model, "prepare_inputs_for_generation"):
+        raise ValueError(f"model={type(model).__name__} is no language model that parallelize has returned")
+    if schedule not in SCHEDULES:
+        raise ValueError(f"schedule={schedule!r} is not one of {', '.join(SCHEDULES)}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing={label_smoothing!r} is not between 0 and 1")
+    if label_smoothing and not has_the_usual_loss(model):
+        raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
+    topology = state.topology
+    calls, labels = _agreed_calls(model, state, [batches] if isinstance(batches, Mapping) else list(batches))
+    # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
+    mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
+    calls = [call | {"num_items_in_batch": mean_count} for call in calls]
+    with (
+        torch.enable_grad(),
+        state.split_logits.kept(label_smoothing) if state.split_logits else nullcontext(),
+    ):
+        loss = run_pipeline(state.stage, calls, schedule) if state.stage else _accumulate(model, calls)
+    for group in topology.groups(*DATA_AXES):
+        dist.all_reduce(loss, group=group)
+    return loss / topology.size(*DATA_AXES)
+
+
+def _accumulate(model: nn.Module, calls: list[dict[str, Any]]) -> Tensor:
+    losses = []
+    try:
+        for call in calls:
+            _average_over_replicas(model, call is calls[-1])
+            loss = model(**call).loss / len(calls)
+            loss.backward()
+            losses.append(loss.detach())
+    finally:
+        _average_over_replicas(model, True)
+    return torch.stack(losses).sum()
+
+
+def _average_over_replicas(model: nn.Module, now: bool) -> None:
+    """Once a step is enough. Shards are still reduced each time, which keeps the gradients small."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(now)
+
+
+def _agreed_calls(model: Any, state: ParallelState, batches: list[Any]) -> tuple[list[dict[str, Any]], int]:
+    """The calls, and the labels of all ranks. One rank's bad batch raises on all, before any gradient."""
+    calls, labels, problem = [], 0, None
+    for number, batch in enumerate(batches):
+        try:
+            call, count = _checked_call(model, state, batch)
+        except ValueError as error:
+            problem = f"batches[{number}] on rank {dist.get_rank()}: {error}"
+            break
+        calls.append(call)
+        labels += count
+    problems, lengths, counts = zip(
+        *state.topology.gather((problem, len(batches), labels), *DATA_AXES), strict=True
+    )
+    if problem := next(filter(None, problems), None):
+        raise ValueError(problem)
+    if len(set(lengths)) > 1 or not batches:
+        raise ValueError(f"batches must be equally many on all ranks, and at least one, not {list(lengths)}")
+    return calls, sum(counts)
+
+
+def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[str, Any], int]:
+    if not isinstance(batch, Mapping):
+        raise ValueError(f"it is a {type(batch).__name__}, not a dict of the model's arguments")
+    call = {"use_cache": False, **batch, "return_dict": True}
+    call |= {name: each.to(state.topology.device) for name, each in call.items() if isinstance(each, Tensor)}
+    if call.get("labels") is None:
+        call["labels"] = call.get("shift_labels")
+    tokens = call.get("inputs_embeds" if call.get("input_ids") is None else "input_ids")
+    if not isinstance(tokens, Tensor) or not isinstance(call["labels"], Tensor):
+        raise ValueError(f"it needs the tensors input_ids and labels, but has {', '.join(batch)}")
+    if call["labels"].shape != tokens.shape[:2] or call["labels"].ndim != 2 or not tokens.numel():
+        raise ValueError(
+            f"the input has shape {tuple(tokens.shape)} and labels {tuple(call['labels'].shape)}; "
+            "both must be (rows, length), and not empty"
+        )
+    vocab_size, ignored = model.config.get_text_config().vocab_size, call.get("ignore_index", IGNORED)
+    if call.get("input_ids") is not None:
+        require_known_ids(tokens, vocab_size)
+    if state.stage:
+        state.stage.check(call)
+    targets = targets_of(call["labels"], call.get("shift_labels"), ignored)
+    require_classes(targets, vocab_size, ignored)
+    return call, int((targets != ignored).sum())

@@ -1,0 +1,38 @@
+"""Changing what a module does, while it keeps its class, its name and its signature."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+
+
+def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
+    """`wrapper(forward, *args, **kwargs)` runs inside all hooks, also those that are added later."""
+    wrapped = functools.partial(wrapper, module.forward)
+    vars(wrapped)["__wrapped__"] = module.forward  # `generate` reads the signature
+    vars(module)["forward"] = wrapped
+
+
+def as_keywords(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if not args:
+        return kwargs
+    return dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
+
+
+def in_asked_form(output: Any, return_dict: bool | None, config: Any) -> Any:
+    return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+@contextmanager
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
