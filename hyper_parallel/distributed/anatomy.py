@@ -12,7 +12,7 @@ class Anatomy:
 
     decoder: Any
     layers: nn.ModuleList
-    before: list[nn.Module]
+    before: list[nn.Embedding]
     after: list[nn.Module]
     heads: list[nn.Module]
 

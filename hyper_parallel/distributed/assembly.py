@@ -71,6 +71,8 @@ class Assembly:
         self.experts.shard_further(model)
         if anatomy and self._data_mesh:
             shard_model(model, anatomy, self._data_mesh, self.experts.dealt)
+        if stage:
+            model.register_forward_pre_hook(stage.ties.before_forward, prepend=True)
         ParallelState(topology, stage, split_logits if not stage or stage.is_last else None).attach(model)
 
     def _plan_stage(self, anatomy: Anatomy) -> Stage:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.distributed.parameters import local_part
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage, stage_holding
 from hyper_parallel.distributed.state import state_of
 
@@ -44,7 +45,7 @@ def clip_grad_norm_(
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for weight in weights:
         if weight.grad is not None:
-            _local(weight.grad).mul_(factor)
+            local_part(weight.grad).mul_(factor)
     return norm
 
 
@@ -57,7 +58,7 @@ def _total_norm(weights: list[Tensor], stage: Stage | None, norm_type: float) ->
         norms = by_mesh[weight.device_mesh if isinstance(weight, DTensor) else None]
         if weight.grad is not None and weight not in copies and _counts_here(weight):
             dtype = torch.promote_types(weight.dtype, wide)
-            norms.append(torch.linalg.vector_norm(_local(weight.grad), norm_type, dtype=dtype).to(wide))
+            norms.append(torch.linalg.vector_norm(local_part(weight.grad), norm_type, dtype=dtype).to(wide))
 
     def combined(norms: Iterable[Tensor], groups: Iterable[dist.ProcessGroup]) -> Tensor:
         """Gathers rather than reduces: every rank adds in the same order, and a maximum keeps its NaN."""
@@ -79,8 +80,6 @@ def _counts_here(weight: Tensor) -> bool:
     places = zip(weight.grad.placements, weight.grad.device_mesh.get_coordinate() or (), strict=True)
     if any(placement.is_partial() for placement in weight.grad.placements):
         raise ValueError(f"parameters has a gradient with a pending sum: {weight.grad.placements}")
-    return bool(_local(weight.grad).numel()) and not any(place.is_replicate() and at for place, at in places)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return bool(local_part(weight.grad).numel()) and not any(
+        place.is_replicate() and at for place, at in places
+    )

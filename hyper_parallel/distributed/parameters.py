@@ -48,6 +48,10 @@ SHARED_WORK = Use(partial_gradient=True)
 Uses = dict[tuple[nn.Module, str], Use]
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def split_use(dim: int, length: int, ranges_by_rank: list[tuple[range, ...]], rank: int) -> Use:
     """Sharded where `Shard` can say these ranges. Otherwise replicated at rest and cut when used."""
     if ranges_by_rank == [(chunk,) for chunk in chunk_ranges(length, len(ranges_by_rank))]:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from hyper_parallel.core.collectives import join_shards, sum_over_group
 from hyper_parallel.core.cuts import chunk_ranges
+from hyper_parallel.distributed.parameters import local_part
 
 IGNORED = -100
 
@@ -47,10 +48,9 @@ def causal_lm_loss(
     require_classes(targets, vocab_size, ignore_index)
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     (rows, sequence_group), (columns, vocabulary_group) = _own_range(logits, 1), _own_range(logits, 2)
-    local = logits.to_local() if isinstance(logits, DTensor) else logits
     targets = targets[:, rows.start : rows.stop].flatten()
     total = _CrossEntropy.apply(
-        local.flatten(0, 1),
+        local_part(logits).flatten(0, 1),
         targets,
         targets != ignore_index,
         columns,

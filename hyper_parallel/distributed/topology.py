@@ -43,7 +43,9 @@ class Topology:
     @property
     def device(self) -> torch.device:
         kind = self.mesh.device_type
-        return torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+        if kind == "cpu":
+            return torch.device(kind)
+        return torch.device(kind, torch.get_device_module(kind).current_device())
 
     def gather(self, value: Value, *axes: str) -> list[Value]:
         """The values of all ranks that differ only on `axes`."""

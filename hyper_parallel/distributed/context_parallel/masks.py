@@ -22,7 +22,7 @@ class LazyMask:
         return self._wholes[dtype]
 
     def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
-        extent = {
+        extent: dict[str, Any] = {
             "q_offset": queries.start,
             "q_length": len(queries),
             "kv_offset": keys.start,

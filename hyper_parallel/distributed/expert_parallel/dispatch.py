@@ -57,6 +57,6 @@ class Dispatch:
         if not len(
             tokens
         ):  # all ranks must still meet in the backward pass, with a gradient for every weight
-            return tokens + sum(weight.flatten()[:0].sum() for weight in own).to(tokens.dtype)
+            return tokens + torch.cat([weight.flatten()[:0] for weight in own]).sum().to(tokens.dtype)
         with changed(experts, "num_experts", len(own[0])):
             return forward(tokens, choices[:, None], tokens.new_ones(len(tokens), 1))

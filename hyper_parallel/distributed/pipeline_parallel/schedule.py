@@ -29,6 +29,7 @@ def run_pipeline(stage: Stage, batches: Sequence[Mapping[str, Any]], schedule: s
     kind = SCHEDULES[schedule] if len(batches) >= stage.count else ScheduleGPipe
     runner = kind(piped, len(batches), loss_fn=lambda loss, _: loss / len(batches), scale_grads=False)
     numbers, losses = torch.arange(len(batches)), []  # type: ignore[var-annotated]
+    stage.ties.before_forward()
     stage.ties.before_backward()
     runner.step(
         *[numbers] * stage.is_first, number=numbers, target=numbers, losses=losses, return_outputs=False

@@ -66,7 +66,7 @@ class Stage:
         # The weights' names in the unsplit model, in its order.
         self.all_names = list(model.state_dict())
         self._decoder, self._router_widths = anatomy.decoder, dict(router_widths)
-        self._vocab_size, self._width = anatomy.before[0].weight.shape[:2]  # type: ignore[index]
+        self._vocab_size, self._width = anatomy.before[0].weight.shape
         self._received: Sequence[Tensor] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stage":
