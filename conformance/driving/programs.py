@@ -29,7 +29,8 @@ Key = tuple[int | None, str]
 class Program:
     """`steps(model, rows, *batches)` returns named tensors, and may leave gradients.
 
-    `title` is for findings. A port need not show the tensors whose names start with one of `optional`.
+    `title` is for findings. A rank need not show the tensors whose names start with one of `optional`: in a
+    pipeline only the last stage has logits.
     """
 
     title: str
@@ -54,11 +55,15 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
     collectives = trial.pool.journals()[0]
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
 
+    is_piped = trial.case.mesh.size("pp") > 1
+
     def compare_outputs(of_backward_pass: bool) -> None:
         for shard, name in outputs:
             if name.endswith(".grad") != of_backward_pass:
                 continue
             found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
+            if name.startswith(program.optional):
+                found = {rank: tensor for rank, tensor in found.items() if tensor is not None or not is_piped}
             if name.startswith(program.optional) and all(tensor is None for tensor in found.values()):
                 trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
             else:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from conformance.families import axis_meshes
 from conformance.families.subject import BASE, Family, Variant, as_fields
 
 # Unlike sizes, so that no mix-up of two of them goes unseen. 2 and 4 divide them all.
@@ -87,6 +88,23 @@ def _in_text_config(variant: Variant) -> Variant:
     return replace(variant, fields=tuple(fields.items()))
 
 
+def _on_every_axis(family: Family) -> Family:
+    if family.sees_images:
+        return family
+    names = {variant.name for variant in family.variants}
+    has_experts, has_window = "num_experts" in names, "use_sliding_window" in names
+    # Stages of unequal length, a tie across them, and at pp=3 a stage with neither end.
+    deep = replace(
+        _switch(axis_meshes.DEEP, num_hidden_layers=5, tie_word_embeddings=True), only_under_pp=True
+    )
+    return replace(
+        family,
+        variants=(*family.variants, deep),
+        axis_cases=axis_meshes.quick_level(has_experts, has_window),
+        axis_meshes=axis_meshes.full_level(has_experts),
+    )
+
+
 _FAMILIES = (
     Family("qwen2", as_fields(_DECODER), (*_EVERY_DECODER, _HEAD_DIM, _WINDOW), groups=("qwen",)),
     Family(
@@ -134,4 +152,4 @@ _FAMILIES = (
         "llama", as_fields(_DECODER), (*_EVERY_DECODER, _HEAD_DIM, _ATTENTION_BIAS, _switch(mlp_bias=True))
     ),
 )
-FAMILIES = {family.name: family for family in _FAMILIES}
+FAMILIES = {family.name: _on_every_axis(family) for family in _FAMILIES}

@@ -20,6 +20,7 @@ class Variant:
     fields: Fields = ()
     odd_lengths: bool = False
     about_sizes: bool = False
+    only_under_pp: bool = False
 
 
 BASE = Variant("base", about_sizes=True)
@@ -39,6 +40,9 @@ class Family:
     reference_builder: str | None = None
     batch_builder: str | None = None
     skip_reason: str | None = None
+    # For the library alone: (mesh, variant) pairs at the quick level, and more meshes at the full one.
+    axis_cases: tuple[tuple[str, str], ...] = ()
+    axis_meshes: tuple[str, ...] = ()
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.

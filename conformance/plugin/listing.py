@@ -18,6 +18,9 @@ def listing(request: Request) -> str:
         rows = {
             "variants": [variant.name for variant in family.variants],
             "meshes": [*family.meshes, *(f"{mesh} (full)" for mesh in family.full_level_meshes)],
+            "library": [
+                mesh if mesh in dict(family.axis_cases) else f"{mesh} (full)" for mesh in family.axis_meshes
+            ],
             "checks": checks_of(family),
         }
         for title, names in ({"skipped": [family.skip_reason]} if family.skip_reason else rows).items():

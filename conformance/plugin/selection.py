@@ -37,8 +37,8 @@ def _cases(settings: Settings) -> Iterator[Case]:
             if settings.variants and variant.name not in settings.variants:
                 continue
             for port in settings.ports:
-                for mesh in _meshes(settings, family, variant):
-                    for check in _checks(settings, family, variant, port):
+                for mesh, is_for_an_axis in _meshes(settings, family, variant, port).items():
+                    for check in _checks(settings, family, variant, port, is_for_an_axis):
                         yield Case(
                             settings.subject(family, variant),
                             port,
@@ -49,22 +49,32 @@ def _cases(settings: Settings) -> Iterator[Case]:
                         )
 
 
-def _meshes(settings: Settings, family: Family, variant: Variant) -> list[Mesh]:
-    if settings.meshes:
-        return settings.meshes
+def _meshes(settings: Settings, family: Family, variant: Variant, port: PortSpec) -> dict[Mesh, bool]:
+    """Each mesh, and whether it is one of those that only the library gets."""
     if settings.level == "full":
-        return list(map(parse_mesh, family.meshes + family.full_level_meshes))
-    return list(map(parse_mesh, family.meshes if variant.about_sizes else family.meshes[:1]))
+        usual, further = family.meshes + family.full_level_meshes, family.axis_meshes
+    else:
+        usual = family.meshes if variant.about_sizes else family.meshes[:1]
+        further = tuple(mesh for mesh, name in family.axis_cases if name == variant.name)
+    meshes = dict.fromkeys(settings.meshes or map(parse_mesh, usual), False)
+    if port.target == LIBRARY_PORT and not settings.meshes:
+        meshes |= dict.fromkeys(map(parse_mesh, further), True)
+    if variant.only_under_pp and not settings.variants:
+        return {mesh: meshes[mesh] for mesh in meshes if mesh.size("pp") > 1}
+    return meshes
 
 
-def _checks(settings: Settings, family: Family, variant: Variant, port: PortSpec) -> list[str]:
-    left_out: list[str] = []
+def _checks(
+    settings: Settings, family: Family, variant: Variant, port: PortSpec, is_for_an_axis: bool
+) -> list[str]:
+    left_out = ["layout"] * is_for_an_axis
     if not settings.checks:
         left_out += ["layout"] * (port.target != LIBRARY_PORT)
-        left_out += ["checkpoint"] * (port.target in (LIBRARY_PORT, TRANSFORMERS_PORT))
+        left_out += ["checkpoint"] * (port.target == TRANSFORMERS_PORT)
     if variant != family.variants[0] and not settings.variants:
         left_out += _ONCE_FOR_A_FAMILY
-        left_out += _ONCE_WHEN_QUICK if settings.level == "quick" and not settings.checks else ()
+        is_brief = settings.level == "quick" and not settings.checks and not is_for_an_axis
+        left_out += _ONCE_WHEN_QUICK if is_brief else ()
     return [
         check for check in checks_of(family) if check in (settings.checks or CHECKS) and check not in left_out
     ]

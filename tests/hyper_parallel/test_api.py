@@ -195,8 +195,12 @@ def reject_bad_calls(folder):
         parallelize(small_model(), "tp=2")
     with pytest.raises(ValueError, match="path_or_id="):
         from_pretrained(folder, mesh)
-    with pytest.raises(NotImplementedError, match="dp=2"):
-        parallelize(small_model(), build_mesh("dp=2"))
+    with pytest.raises(NotImplementedError, match="only tp"):
+        parallelize(small_model("qwen2_5_vl"), build_mesh("dp=2"))
+    with pytest.raises(ValueError, match="ep=3 does not divide"):
+        parallelize(small_model("qwen3_moe"), mesh, ep=3)
+    with pytest.raises(NotImplementedError, match="the recipe finds none"):
+        parallelize(small_model(), mesh, ep=2)
     with pytest.raises(NotImplementedError, match="gpt2"):
         parallelize(transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1)), mesh)
     model = parallelize(small_model(), mesh)

@@ -6,6 +6,8 @@ CP = "--hp-family qwen3 --hp-mesh cp=2"
 DP = "--hp-family qwen3 --hp-mesh dp=2"
 DP_TP = "--hp-family qwen3 --hp-mesh dp=2,tp=2"
 FSDP = "--hp-family qwen3 --hp-mesh fsdp=2"
+PP = "--hp-family qwen3 --hp-mesh pp=2"
+DEEP = "num_hidden_layers+tie_word_embeddings"
 VL = "--hp-family qwen2_5_vl --hp-mesh tp=2"
 
 CORRECT = {
@@ -30,6 +32,7 @@ CORRECT = {
     FSDP: ["torch_engines:Fsdp", "torch_engines:CheckpointedFsdp"],
     "--hp-family qwen3 --hp-mesh fsdp=2,tp=2": ["torch_engines:DTensorTP"],
     VL: ["dealt_images:DealtImages"],
+    PP: ["pipeline:Pipeline", "pipeline:PipelineWithTheGivenLoss"],
 }
 
 # For a mistake in how every gradient is combined, any parameter is the place.
@@ -99,7 +102,17 @@ FAULTY = {
         "expert_parallel:AlwaysNormalisesTheScores": ("base", "forward", "layers.0.mlp.experts"),
         "expert_parallel:SumsTheSharedExpertTwice": ("base", "forward", "layers.0.mlp.shared_expert"),
         "expert_parallel:WeighsExpertsInHalfPrecision": ("base", "forward", "layers.0.mlp.experts"),
+        "pipeline:AveragesTheNormsOfUnlikeExperts": ("base", "step", "gradient norm"),
         "expert_parallel:DividesTheAuxiliaryLoss": ("base", "backward", "loss"),
+    },
+    PP: {
+        "pipeline:ScheduleDividesEarlierBatchesAgain": ("base", "backward", ANY_WEIGHT),
+        "pipeline:NewStageClearsTheGradients": ("base", "backward", ANY_WEIGHT),
+        "pipeline:LaterStagesRestartThePositions": ("base", "forward", "rotary_emb"),
+        "pipeline:DropsTheLeftoverLayer": (DEEP, "inventory", "layers.4"),
+        "pipeline:NeverSumsTheTiedCopies": ("tie_word_embeddings", "backward", "embed_tokens.weight"),
+        "pipeline:CountsTheTiedCopyInTheNorm": ("tie_word_embeddings", "step", "gradient norm"),
+        "pipeline:ClipsEachStageOnItsOwn": ("base", "step", "gradient norm"),
     },
     CP: {
         "context_parallel:EveryRankStartsAtPositionZero": ("base", "forward", "rotary_emb"),
