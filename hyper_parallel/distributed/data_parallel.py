@@ -10,13 +10,13 @@ from torch.distributed.tensor import Shard
 from hyper_parallel.distributed.anatomy import Anatomy
 
 
-def shard_experts(experts: nn.Module, mesh: DeviceMesh) -> None:
+def shard_experts(experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) -> None:
     """`mesh` holds the ranks with the same experts."""
     shards = mesh.size(mesh.ndim - 1)
 
     def placement(parameter: nn.Parameter) -> Shard:
-        # A rank may have fewer experts than there are shards, but only the first dimension may be uneven.
-        return Shard(1 if parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
+        # A rank may have fewer experts than there are shards, but only dimension 0 may be uneven or empty.
+        return Shard(1 if all_have_some and parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
 
     fully_shard(experts, mesh=mesh, shard_placement_fn=placement, reshard_after_forward=True)
 

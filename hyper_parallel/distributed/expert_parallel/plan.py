@@ -3,6 +3,7 @@
 from torch import nn
 from torch.distributed.tensor import Shard
 
+from hyper_parallel.core.cuts import chunk_sizes
 from hyper_parallel.distributed.data_parallel import shard_experts
 from hyper_parallel.distributed.expert_parallel.dispatch import Dispatch
 from hyper_parallel.distributed.parameters import Use, Uses
@@ -38,4 +39,4 @@ class ExpertPlan:
         """Over the ranks that hold the same experts."""
         for experts in (module for module in model.modules() if module in self.dealt):
             if mesh := self._topology.expert_meshes(self._ranks)[0]:
-                shard_experts(experts, mesh)
+                shard_experts(experts, mesh, all_have_some=all(chunk_sizes(self.dealt[experts], self._ranks)))

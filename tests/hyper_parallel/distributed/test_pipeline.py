@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+from hyper_parallel import parallelize, train_step
+from tests.models import assert_close, assert_same_gradients, beside, labelled, mesh_of, small_model
+
+
+def two_calls_and_one_backward_pass(mesh):
+    model, reference = beside(small_model(tie_word_embeddings=True), mesh)
+    for each in (model, reference) * 2:
+        chosen, rejected = (each(**labelled(name)).loss for name in ("packed", "left-padded"))
+        (chosen - rejected).sigmoid().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(("size", "mesh"), [(2, "pp=2"), (4, "pp=2,fsdp=2")])
+def test_tied_copies_are_summed_once_at_the_end_of_a_backward_pass(ranks, size, mesh):
+    ranks(size).run(two_calls_and_one_backward_pass, mesh)
+
+
+def layers_held(counts):
+    model, reference = beside(small_model("qwen3_moe", num_hidden_layers=5), "pp=4", pp_layers=counts)
+    batch = labelled("right-padded") | {"output_router_logits": True}
+    reference(**batch).loss.backward()
+    train_step(model, [batch] * 5)
+    assert_same_gradients(model, reference)
+    return sorted({int(name.split(".")[2]) for name in model.state_dict() if ".layers." in name})
+
+
+def test_stages_hold_only_their_layers(ranks):
+    assert ranks(4).run(layers_held, None) == [[0, 1], [2], [3], [4]]
+    assert ranks(4).run(layers_held, [1, 1, 2, 1]) == [[0], [1], [2, 3], [4]]
+
+
+def order_of_passes(schedule):
+    model, order = parallelize(small_model(), mesh_of("pp=2")), []
+    norm = model.model.layers[dist.get_rank()].input_layernorm
+    norm.register_forward_hook(lambda *_: order.append("F"))
+    norm.weight.register_hook(lambda _: order.append("B"))
+    train_step(model, [labelled("unmasked")] * 3, schedule=schedule)
+    return "".join(order)
+
+
+def test_each_schedule_runs_in_its_order(ranks):
+    assert ranks(2).run(order_of_passes, "gpipe") == ["FFFBBB"] * 2
+    assert ranks(2).run(order_of_passes, "1f1b") == ["FFBFBB", "FBFBFB"]
+
+
+def bad_calls():
+    mesh, ids = mesh_of("pp=2"), torch.tensor([[3, 4]])
+    with pytest.raises(NotImplementedError, match="more stages than the model's 1 layers"):
+        parallelize(small_model(num_hidden_layers=1), mesh)
+    for counts in ([2], [1, 2], [2, 0], 2):
+        with pytest.raises(ValueError, match=r"^pp_layers="):
+            parallelize(small_model(), mesh, pp_layers=counts)
+    model, reference = beside(small_model(), "pp=2")
+    with pytest.raises(ValueError, match="already parallel"):
+        parallelize(model, mesh)
+    with pytest.raises(ValueError, match="input_ids holds 96"):
+        model(ids + 92)
+    with pytest.raises(ValueError, match="labels holds 96"):
+        model(ids, labels=ids + 92)
+    with pytest.raises(NotImplementedError, match="output_hidden_states"):
+        model(ids, output_hidden_states=True)
+    assert_close(model(ids, return_dict=False)[0], reference(ids).logits)
+
+
+def test_bad_calls_raise_on_every_stage_and_lose_nothing(ranks):
+    ranks(2).run(bad_calls)
