@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.distributed.anatomy import Anatomy, anatomy_of
-from hyper_parallel.distributed.data_parallel import shard_model
+from hyper_parallel.distributed.data_parallel import allowing_empty_shards, shard_model
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.parameters import check_ties, distribute_state, take_first_ranks_state
@@ -68,9 +68,10 @@ class Assembly:
             Relay(stage).attach()
         elif split_logits and self._cuts_tokens:
             split_logits.use_for_calls_with_labels()
-        self.experts.shard_further(model)
-        if anatomy and self._data_mesh:
-            shard_model(model, anatomy, self._data_mesh, self.experts.dealt)
+        with allowing_empty_shards(model):
+            self.experts.shard_further(model)
+            if anatomy and self._data_mesh:
+                shard_model(model, anatomy, self._data_mesh, self.experts.dealt)
         if stage:
             model.register_forward_pre_hook(stage.ties.before_forward, prepend=True)
         ParallelState(topology, stage, split_logits if not stage or stage.is_last else None).attach(model)

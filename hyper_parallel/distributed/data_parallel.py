@@ -1,6 +1,7 @@
 """`dp`, `fsdp` and the parameters' share of `cp`, through `fully_shard`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -8,6 +9,24 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.distributed.anatomy import Anatomy
+from hyper_parallel.distributed.local_view import viewed_parameters
+
+
+@contextmanager
+def allowing_empty_shards(model: nn.Module) -> Iterator[None]:
+    """`fully_shard` can't reduce the gradient of a gathered parameter that tp or ep left empty.
+
+    So that one gets none. The parameter at rest, which the block makes, is empty too and takes its place.
+    """
+    empty = [
+        (module, view, name)
+        for module, view, name in viewed_parameters(model)
+        if not getattr(module, name).to_local().numel()
+    ]
+    yield
+    for module, view, name in empty:
+        if getattr(module, name).device_mesh.ndim > 1:
+            view.stand_ins[name] = getattr(module, name)
 
 
 def shard_experts(experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) -> None:

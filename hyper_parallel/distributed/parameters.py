@@ -1,45 +1,18 @@
-"""Parameters are DTensors at rest. While its module runs, each shows as a plain local tensor."""
+"""Turns a model's parameters into DTensors, as their uses say."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.utils.hooks import RemovableHandle
+from torch.distributed.tensor import DTensor, Placement, Shard
 
-from hyper_parallel.core.collectives import scale_gradient
 from hyper_parallel.core.cuts import chunk_ranges
 from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.local_view import LocalView, Use
 from hyper_parallel.distributed.topology import Topology
-
-
-@dataclass(frozen=True)
-class Use:
-    """How a parameter lies on the tp ranks or on `mesh`, and what this rank computes with."""
-
-    placement: Placement = Replicate()  # noqa: RUF009  (placements are immutable)
-    # Each rank uses its replica for other work, so the gradients are parts of a sum.
-    partial_gradient: bool = False
-    # The dimension, and the ranges along it, that this rank takes from its replica.
-    dim: int = 0
-    ranges: tuple[range, ...] | None = None
-    mesh: DeviceMesh | None = None
-    gradient_scale: float = 1.0
-
-    def local(self, parameter: DTensor) -> Tensor:
-        if parameter.device_mesh.ndim > 1:
-            raise RuntimeError("this module's weights are gathered only while the model runs; call the model")
-        local = parameter.to_local(grad_placements=[Partial()] if self.partial_gradient else None)
-        local = scale_gradient(local, self.gradient_scale)
-        if self.ranges is None:
-            return local
-        pieces = [local.narrow(self.dim, piece.start, len(piece)) for piece in self.ranges]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
-
 
 WHOLE = Use()
 SHARED_WORK = Use(partial_gradient=True)
@@ -101,9 +74,7 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, devi
             for name, parameter in module.named_parameters(recurse=False)
             if isinstance(parameter, DTensor)
         }:
-            view = _LocalView(own)
-            module.register_forward_pre_hook(view.show, prepend=True)
-            module.register_forward_hook(view.hide, always_call=True)
+            LocalView(own).attach(module)
     _place_buffers(model, device)
 
 
@@ -130,37 +101,10 @@ def shadowed(module: nn.Module, attributes: Mapping[str, Any]) -> Iterator[None]
             del vars(module)[name]
 
 
-class _LocalView:
-    """nn.Module looks a parameter up only when the instance has no attribute of its name."""
-
-    def __init__(self, uses: dict[str, Use]) -> None:
-        self._uses = uses
-        self._sum_hooks: dict[str, RemovableHandle] = {}
-
-    def show(self, module: nn.Module, args: Any) -> None:
-        self.hide(module)  # an interrupted call skips its hooks
-        for name, use in self._uses.items():
-            # Anew for each call, because `module.to` and `deepcopy` drop a parameter's hooks.
-            if use.partial_gradient and torch.is_grad_enabled() and getattr(module, name).requires_grad:
-                if name in self._sum_hooks:
-                    self._sum_hooks[name].remove()
-                self._sum_hooks[name] = getattr(module, name).register_hook(_sum_if_partial)
-        vars(module).update({name: use.local(getattr(module, name)) for name, use in self._uses.items()})
-
-    def hide(self, module: nn.Module, *_: Any) -> None:
-        for name in self._uses:
-            vars(module).pop(name, None)
-
-
 def _own_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             yield module, name, parameter
-
-
-def _sum_if_partial(gradient: DTensor) -> DTensor:
-    """Runs once a backward pass, however often the parameter was used."""
-    return gradient.redistribute(placements=[Replicate()])
 
 
 def _place_buffers(model: nn.Module, device: torch.device) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from hyper_parallel.distributed.local_view import summing_small_gradients_at_the_end
 from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run_pipeline
 from hyper_parallel.distributed.split_logits import has_the_usual_loss
 from hyper_parallel.distributed.split_loss import IGNORED, require_classes, targets_of
@@ -49,6 +50,8 @@ def train_step(
     with (
         torch.enable_grad(),
         state.split_logits.kept(label_smoothing) if state.split_logits else nullcontext(),
+        # `fully_shard` takes each layer's gradients as soon as they are there.
+        nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),
     ):
         loss = run_pipeline(state.stage, calls, schedule) if state.stage else _accumulate(model, calls)
     for group in topology.groups(*DATA_AXES):

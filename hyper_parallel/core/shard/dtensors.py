@@ -55,6 +55,12 @@ def token_of(tensor: DTensor) -> object:
     return token
 
 
+def with_shard(like: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:
+    """A DTensor of the mesh, shape and dtype of `like`. Unknown to autograd."""
+    spec = like._spec
+    return wrap(local, DTensorSpec(spec.mesh, placements, spec.tensor_meta))
+
+
 def make_spec(
     mesh: DeviceMesh, layout: Layout, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
 ) -> Spec:

@@ -6,7 +6,8 @@ from torch.distributed.tensor import Shard
 from hyper_parallel.core.cuts import chunk_sizes
 from hyper_parallel.distributed.data_parallel import shard_experts
 from hyper_parallel.distributed.expert_parallel.dispatch import Dispatch
-from hyper_parallel.distributed.parameters import Use, Uses
+from hyper_parallel.distributed.local_view import Use
+from hyper_parallel.distributed.parameters import Uses
 from hyper_parallel.distributed.topology import Topology
 
 

@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.core.cuts import chunk_ranges, chunk_sizes
-from hyper_parallel.distributed.parameters import SHARED_WORK, WHOLE, Use, Uses, split_use
+from hyper_parallel.distributed.local_view import Use
+from hyper_parallel.distributed.parameters import SHARED_WORK, WHOLE, Uses, split_use
 from hyper_parallel.distributed.tensor_parallel.boundaries import (
     EnterBlock,
     JoinVocabulary,

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_, train_step
 from tests.models import assert_close, assert_same_gradients, beside, labelled, small_batch, small_model
+from tests.running import run_pytest
 
 
 def mean_loss(reference, batches):
@@ -84,6 +85,30 @@ def smoothed_with_an_empty_shard():
 
 def test_a_rank_may_hold_none_of_the_vocabulary(ranks):
     ranks(4).run(smoothed_with_an_empty_shard)
+
+
+def test_an_empty_tp_shard_trains_under_fsdp():
+    arguments = "--hp-family qwen3 --hp-variant base --hp-mesh fsdp=2,tp=2 --hp-check backward,step"
+    run = run_pytest(f"{arguments} --hp-config intermediate_size=1")
+    assert [case["status"] for case in run.cases] == ["passed"] * 2, run.output
+
+
+def small_sums():
+    model, reference = beside(small_model().train(), "tp=2", sp=True)
+    batch = labelled("unmasked")
+    with patch.object(DTensor, "redistribute", side_effect=AssertionError("a sum for one parameter")):
+        train_step(model, [batch, batch])
+    mean_loss(reference, [batch])
+    with model.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        train_step(model, batch)
+    assert_same_gradients(model, reference)
+    for each in (model, reference):
+        each(**batch).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+def test_a_step_sums_the_norms_gradients_together_and_keeps_them_through_an_error(ranks):
+    ranks(2).run(small_sums)
 
 
 def squared_logits(logits, labels, vocab_size, **_):

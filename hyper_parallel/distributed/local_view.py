@@ -1,0 +1,155 @@
+"""While its module runs, each DTensor parameter shows as a plain local tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.utils.hooks import RemovableHandle
+
+from hyper_parallel.core.collectives import scale_gradient
+from hyper_parallel.core.shard.dtensors import shard_of, with_shard
+
+_ATTRIBUTE = "_hyper_parallel_view"
+# Up to this many elements, an all-reduce costs more in waiting than in moving.
+_SMALL = 2**16
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a parameter lies on the tp ranks or on `mesh`, and what this rank computes with."""
+
+    placement: Placement = Replicate()  # noqa: RUF009  (placements are immutable)
+    # Each rank uses its replica for other work, so the gradients are parts of a sum.
+    partial_gradient: bool = False
+    # The dimension, and the ranges along it, that this rank takes from its replica.
+    dim: int = 0
+    ranges: tuple[range, ...] | None = None
+    mesh: DeviceMesh | None = None
+    gradient_scale: float = 1.0
+
+    def local(self, parameter: DTensor) -> Tensor:
+        if parameter.device_mesh.ndim > 1:
+            raise RuntimeError("this module's weights are gathered only while the model runs; call the model")
+        if torch.is_grad_enabled() and parameter.requires_grad:
+            local = _ToLocal.apply(parameter, (Partial(),) if self.partial_gradient else parameter.placements)
+            local = scale_gradient(local, self.gradient_scale)
+        else:
+            local = parameter.to_local()
+        if self.ranges is None:
+            return local
+        pieces = [local.narrow(self.dim, piece.start, len(piece)) for piece in self.ranges]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
+
+
+class LocalView:
+    """nn.Module looks a parameter up only when the instance has no attribute of its name."""
+
+    def __init__(self, uses: Mapping[str, Use]) -> None:
+        self.uses = uses
+        # Parameters that get the gradient in the place of the empty ones of the same names.
+        self.stand_ins: dict[str, DTensor] = {}
+        self.summed_later: set[str] = set()
+        self._sum_hooks: dict[str, RemovableHandle] = {}
+
+    def attach(self, module: nn.Module) -> None:
+        vars(module)[_ATTRIBUTE] = self
+        module.register_forward_pre_hook(self._show, prepend=True)
+        module.register_forward_hook(self._hide, always_call=True)
+
+    def _show(self, module: nn.Module, args: Any) -> None:
+        self._hide(module)  # an interrupted call skips its hooks
+        parameters = {name: getattr(module, name) for name in self.uses}
+        for name, use in self.uses.items():
+            # Anew for each call, because `module.to` and `deepcopy` drop a parameter's hooks.
+            if use.partial_gradient and torch.is_grad_enabled() and parameters[name].requires_grad:
+                if name in self._sum_hooks:
+                    self._sum_hooks.pop(name).remove()
+                if name not in self.summed_later:
+                    self._sum_hooks[name] = parameters[name].register_hook(_sum_if_partial)
+        shown = {name: use.local(parameters[name]) for name, use in self.uses.items()}
+        for name, stand_in in self.stand_ins.items():
+            empty = _ToLocal.apply(stand_in, stand_in.placements)
+            shown[name] = empty.reshape_as(shown[name]).to(shown[name])
+        vars(module).update(shown)
+
+    def _hide(self, module: nn.Module, *_: Any) -> None:
+        for name in self.uses:
+            vars(module).pop(name, None)
+
+
+def viewed_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, LocalView, str]]:
+    for module in model.modules():
+        if view := vars(module).get(_ATTRIBUTE):
+            yield from ((module, view, name) for name in view.uses)
+
+
+@contextmanager
+def summing_small_gradients_at_the_end(model: nn.Module) -> Iterator[None]:
+    """One all-reduce for all the block's backward passes, and not one for each norm in each."""
+    earlier: dict[Tensor, Tensor | None] = {}
+    views = []
+    for module, view, name in viewed_parameters(model):
+        weight = getattr(module, name)
+        if view.uses[name].partial_gradient and weight.numel() <= _SMALL:
+            view.summed_later.add(name)
+            views.append(view)
+            earlier.setdefault(weight, weight.grad)
+            weight.grad = None
+    try:
+        yield
+        _sum_together([weight for weight in earlier if _is_partial(weight.grad)])
+    finally:
+        for view in views:
+            view.summed_later.clear()
+        for weight, gradient in earlier.items():
+            if weight.grad is None or _is_partial(weight.grad):
+                weight.grad = gradient
+            elif gradient is not None:
+                weight.grad = gradient.add_(weight.grad)
+
+
+def _is_partial(gradient: Any) -> bool:
+    return gradient is not None and gradient.placements[0].is_partial()
+
+
+def _sum_together(weights: list[Any]) -> None:
+    alike = defaultdict(list)
+    for weight in weights:
+        alike[weight.device_mesh, weight.dtype].append(weight)
+    for (mesh, _), members in alike.items():
+        flat = torch.cat([shard_of(weight.grad).flatten() for weight in members])
+        dist.all_reduce(flat, group=mesh.get_group())
+        for weight, total in zip(members, flat.split([weight.numel() for weight in members]), strict=True):
+            weight.grad = with_shard(weight, total.view(weight.shape).clone(), weight.placements)
+
+
+def _sum_if_partial(gradient: DTensor) -> DTensor:
+    """Runs once a backward pass, however often the parameter was used."""
+    return gradient.redistribute(placements=[Replicate()])
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local`, at a part of its cost. `placements` are the gradient's."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor, placements: tuple[Placement, ...]) -> Tensor:
+        ctx.parameter, ctx.placements = parameter, placements
+        ctx.set_materialize_grads(False)
+        return shard_of(parameter).view_as(shard_of(parameter))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[DTensor | None, None]:
+        like = ctx.parameter
+        if gradient is None:
+            return None, None
+        if gradient.requires_grad:  # for a second derivative
+            sizes = {"shape": like.shape, "stride": like.stride()}
+            return DTensor.from_local(gradient.contiguous(), like.device_mesh, ctx.placements, **sizes), None
+        return with_shard(like, gradient.contiguous(), ctx.placements), None
