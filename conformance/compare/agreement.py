@@ -42,11 +42,13 @@ def agreement(
     """Judges the `defined` elements. Each teaming cuts the ranks into teams whose tensors may be a sum."""
     reference = expected.value.masked_fill(~defined, math.nan)
     found = {rank: _like(tensor.double(), reference) for rank, tensor in by_rank.items()}
+    if any(tensor.shape == reference.shape for tensor in found.values()):
+        found = {rank: _broadcast(tensor, reference) for rank, tensor in found.items()}
     wrong = _wrong_ranks(found, reference, expected.bound)
     if wrong is None:
         return Agreement(Fit.UNKNOWN)
     if not wrong:
-        return Agreement(Fit.AGREES)
+        return Agreement(Fit.AGREES, tuple(found))
     first, *others = found.values()
     alike = all(
         other.shape == first.shape and other.nan_to_num().equal(first.nan_to_num()) for other in others
@@ -63,6 +65,12 @@ def _like(tensor: Tensor, reference: Tensor) -> Tensor:
     if tensor.ndim == reference.ndim or tensor.numel() != reference.numel():
         return tensor
     return tensor.reshape(reference.shape)
+
+
+def _broadcast(tensor: Tensor, reference: Tensor) -> Tensor:
+    """Beside a rank with all rows, one row is no slice: it stands for them all."""
+    is_one_row = tensor.ndim == reference.ndim > 1 and tensor.shape == (1, *reference.shape[1:])
+    return tensor.expand_as(reference) if is_one_row else tensor
 
 
 def _sums(found: Mapping[int, Tensor], teams: Sequence[Sequence[int]]) -> dict[int, Tensor]:

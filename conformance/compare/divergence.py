@@ -32,8 +32,14 @@ def misfits_behind(links: Mapping[Key, Link[Key]], ends: Iterable[Key]) -> list[
 
 def first_divergence(links: Mapping[Key, Link[Key]], ends: Iterable[Key]) -> Key | None:
     """The origin of what is wrong at `ends`. `links` is in the order of the pass."""
-    # A port may hold a tensor in a form of its own. It shows so by making something right from it.
-    redeemed = {key for link in links.values() if link.agreement.fit is Fit.AGREES for key in link.sources}
+    # A port may hold a tensor in a form of its own. A rank shows so by making something right from it.
+    right_on: dict[Key, set[int]] = {}
+    for link in (link for link in links.values() if link.agreement.fit is Fit.AGREES):
+        for key in link.sources:
+            right_on.setdefault(key, set()).update(link.agreement.ranks)
+    redeemed = {
+        key for key, ranks in right_on.items() if key in links and ranks >= set(links[key].agreement.ranks)
+    }
 
     def suspects(fit: Fit, keys: Iterable[Key]) -> list[Key]:
         return [

@@ -28,3 +28,12 @@ def reference_names(port: nn.Module, original: Mapping[nn.Module, str]) -> Names
 
     visit(port, "")
     return names
+
+
+def without_stand_ins(names: Names, original: Mapping[nn.Module, str]) -> Names:
+    """A pipeline stage has empty modules in the places of the other stages' own."""
+    return {
+        module: name
+        for module, name in names.items()
+        if module in original or next(module.parameters(), None) is not None
+    }

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from conformance.cases import Case, PortSpec
-from conformance.driving.module_names import Names, own_names, reference_names
+from conformance.driving.module_names import Names, own_names, reference_names, without_stand_ins
 from conformance.driving.module_watch import ModuleWatch
 from conformance.driving.routing import Routing
 from conformance.families.reference import build_reference
@@ -76,7 +76,8 @@ def port_of(case: Case, reference: Any) -> Built:
     if not isinstance(model, nn.Module):
         message = f"the port returned {type(model).__name__}, not the parallel nn.Module"
         raise Failure("structure", case.port.as_typed, range(case.mesh.world_size), message)
-    return Built(case, port, model, reference_names(model, original))
+    names = reference_names(model, original)
+    return Built(case, port, model, without_stand_ins(names, original) if case.mesh.size("pp") > 1 else names)
 
 
 @contextlib.contextmanager

@@ -109,6 +109,7 @@ FAULTY = {
         "pipeline:ScheduleDividesEarlierBatchesAgain": ("base", "backward", ANY_WEIGHT),
         "pipeline:NewStageClearsTheGradients": ("base", "backward", ANY_WEIGHT),
         "pipeline:LaterStagesRestartThePositions": ("base", "forward", "rotary_emb"),
+        "pipeline:LastStageNormsTwice": ("base", "forward", "lm_head"),
         "pipeline:DropsTheLeftoverLayer": (DEEP, "inventory", "layers.4"),
         "pipeline:NeverSumsTheTiedCopies": ("tie_word_embeddings", "backward", "embed_tokens.weight"),
         "pipeline:CountsTheTiedCopyInTheNorm": ("tie_word_embeddings", "step", "gradient norm"),
