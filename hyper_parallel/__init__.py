@@ -4,6 +4,8 @@ from hyper_parallel.api import from_pretrained, parallelize
 from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
 from hyper_parallel.core.shard import strict_layouts
+from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
+from hyper_parallel.distributed.checkpoint.resuming import load_checkpoint, save_checkpoint
 from hyper_parallel.distributed.clipping import clip_grad_norm_
 from hyper_parallel.distributed.training import train_step
 from hyper_parallel.infer import GenerationConfig, generate
@@ -15,7 +17,10 @@ __all__ = [
     "clip_grad_norm_",
     "from_pretrained",
     "generate",
+    "load_checkpoint",
     "parallelize",
+    "save_checkpoint",
+    "save_pretrained",
     "strict_layouts",
     "train_step",
 ]

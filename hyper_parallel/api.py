@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.assembly import Assembly
+from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
+from hyper_parallel.distributed.checkpoint.together import on_each_rank
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.topology import Topology
@@ -63,20 +65,43 @@ def from_pretrained(
     pp_layers: Sequence[int] | None = None,
     **loading_options: Any,
 ) -> "transformers.PreTrainedModel":
-    """Loads a checkpoint on every rank and splits it. Other keywords (`dtype`) go to transformers."""
+    """Loads a transformers folder or hub id as a split model. Every rank calls this.
+
+    A rank reads only its own shards. Where it can't (no safetensors, missing weights, `validate`), it loads
+    the whole model first. Other keywords (`dtype`) go to transformers.
+    """
     options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers)
     _check_setup(mesh, options)
-    try:
-        config = transformers.AutoConfig.from_pretrained(path_or_id, **loading_options)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"path_or_id={str(path_or_id)!r} is no model folder or hub id: {error}") from error
-    recipe_path = _recipe_path(recipe, config)
-    model, loaded = _model_class(config).from_pretrained(
-        path_or_id, output_loading_info=True, **loading_options
+    topology = Topology(mesh)
+
+    def gather(value: Any) -> list[Any]:
+        return topology.gather(value, *AXES)
+
+    config = on_each_rank(lambda: _config(path_or_id, loading_options), gather)
+    recipe_path, model_class = _recipe_path(recipe, config), _model_class(config)
+    if not validate:  # which runs the unsplit model
+        empty = on_each_rank(
+            lambda: open_empty(model_class, str(path_or_id), config, loading_options), gather
+        )
+        share = mesh.mesh.flatten().tolist().index(mesh.get_rank()), mesh.size()
+        serves = on_each_rank(lambda: empty is not None and empty.ties_hold(*share), gather)
+        if all(gather(serves)) and empty:
+            _split(empty.model, mesh, recipe_path, options, from_first_rank=False)
+            on_each_rank(lambda: empty.fill(topology.device), gather)
+            return empty.model
+    model, loaded = on_each_rank(
+        lambda: model_class.from_pretrained(path_or_id, output_loading_info=True, **loading_options), gather
     )
     # Weights that the checkpoint lacks are drawn at random, differently on each rank.
     ranks_may_differ = bool(loaded["missing_keys"] or loaded["mismatched_keys"])
     return _split(model, mesh, recipe_path, options, from_first_rank=ranks_may_differ)
+
+
+def _config(path_or_id: StrPath, loading_options: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(path_or_id, **loading_options)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"path_or_id={str(path_or_id)!r} is no model folder or hub id: {error}") from error
 
 
 def _model_class(config: Any) -> Any:

@@ -5,11 +5,9 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
 from hyper_parallel.distributed.shared_rng import shared_random_state
 
 
@@ -38,22 +36,6 @@ def _drop_alike(model: nn.Module, dropout: nn.Dropout, inputs: Tensor) -> Tensor
         return type(dropout).forward(dropout, inputs)
 
 
-@torch.no_grad()
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    """Every rank calls it, and the first writes the whole weights."""
-    gathered: dict[Tensor, Tensor] = {}  # so that tied weights stay one tensor
-    state = model.state_dict(keep_vars=True)
-    for tensor in state.values():
-        if tensor not in gathered:
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            gathered[tensor] = whole.detach().cpu() if dist.get_rank() == 0 else torch.empty(0)
-    failure: list[Exception | None] = [None]
-    if dist.get_rank() == 0:
-        try:
-            weights = {name: gathered[tensor] for name, tensor in state.items()}
-            type(model).save_pretrained(model, *args, **{"state_dict": weights, **kwargs})
-        except Exception as error:  # the other ranks must not wait, or go on as if it were saved
-            failure[0] = error
-    dist.broadcast_object_list(failure)
-    if failure[0]:
-        raise failure[0]
+def _save_pretrained(model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """Under transformers' name for the folder."""
+    save_pretrained(model, save_directory, *args, **kwargs)

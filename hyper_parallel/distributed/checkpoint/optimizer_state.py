@@ -1,0 +1,127 @@
+"""An optimizer's state by the parameters' names, since their numbers differ from one pipeline to another."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from hyper_parallel.distributed.checkpoint.boxes import Part, part_of
+from hyper_parallel.distributed.checkpoint.weights import Weights
+
+# These say how a step is computed, which is for the new job to choose.
+_NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+# "kind", the class's name; "groups", each with "options" and "names"; and "state", which has for each name
+# the keys that are "sharded" like the parameter and the values of the "small" others.
+Record = dict[str, Any]
+
+
+def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, dict[str, Part]]:
+    """This rank's record, and its parts of the sharded state."""
+    parts: dict[str, Part] = {}
+    groups, state = [], {}
+    for group, members in zip(optimizer.param_groups, _members(optimizer, weights), strict=True):
+        names = [name for name in members if name not in weights.copies]
+        options = {key: _on_cpu(value) for key, value in group.items() if key not in _NOT_SAVED}
+        groups.append({"options": options, "names": names})
+        for name in names:
+            weight = weights.tensors[name]
+            if own := optimizer.state.get(weight):
+                sharded = [key for key, value in own.items() if _is_sharded(name, key, value, weight)]
+                small = {key: _on_cpu(value) for key, value in own.items() if key not in sharded}
+                state[name] = {"sharded": sharded, "small": small}
+                parts |= {_key(name, key): part_of(own[key]) for key in sharded}
+    return {"kind": type(optimizer).__name__, "groups": groups, "state": state}, parts
+
+
+def merge(records: Iterable[Record]) -> Record | None:
+    """The first rank's groups keep their places. Those of other stages follow."""
+    merged: Record | None = None
+    for record in records:
+        if merged is None:
+            merged = record
+            continue
+        known = {name for group in merged["groups"] for name in group["names"]}
+        merged["groups"] += [group for group in record["groups"] if not known.issuperset(group["names"])]
+        merged["state"] = record["state"] | merged["state"]
+    return merged
+
+
+def prepare(
+    optimizer: Optimizer, weights: Weights, record: Record | None
+) -> tuple[dict[str, Any], dict[str, Part]]:
+    """A state dict for `optimizer`, and the parts of it that are still to be read. Changes nothing."""
+    members = _members(optimizer, weights)
+    if record is None:
+        raise ValueError("it was saved without an optimizer; leave optimizer= out")
+    if (kind := type(optimizer).__name__) != record["kind"]:
+        raise ValueError(f"it holds the state of {record['kind']}, but optimizer={kind}")
+    numbers = {name: number for number, name in enumerate(name for names in members for name in names)}
+    if lost := sorted((record["state"].keys() & weights.tensors.keys()) - numbers.keys()):
+        raise ValueError(f"it holds the optimizer's state of {lost[0]}, which optimizer={kind} lacks")
+    groups = [
+        {
+            **group,
+            **_saved_options(index, names, weights, record),
+            "params": [numbers[name] for name in names],
+        }
+        for index, (group, names) in enumerate(zip(optimizer.param_groups, members, strict=True))
+    ]
+    parts: dict[str, Part] = {}
+    state = {}
+    for name, number in numbers.items():
+        if saved := record["state"].get(name):
+            sharded = {key: torch.zeros_like(weights.tensors[name]) for key in saved["sharded"]}
+            state[number] = saved["small"] | sharded
+            parts |= {_key(name, key): part_of(tensor) for key, tensor in sharded.items()}
+    return {"state": state, "param_groups": groups}, parts
+
+
+def _saved_options(index: int, names: list[str], weights: Weights, record: Record) -> dict[str, Any]:
+    saved = {name: group["options"] for group in record["groups"] for name in group["names"]}
+    for name in names:
+        if name not in saved and weights.tensors[name].requires_grad:
+            raise ValueError(f"its optimizer did not train {name}, and this one does")
+    known = [name for name in names if name in saved]
+    known = [name for name in known if name not in weights.copies] or known
+    if not known:  # a stage may have no member of a group
+        return record["groups"][index]["options"] if index < len(record["groups"]) else {}
+    for name in known:
+        if saved[name] != saved[known[0]]:
+            raise ValueError(f"its optimizer had other options for {name} than for {known[0]}, now one group")
+    return saved[known[0]]
+
+
+def _members(optimizer: Optimizer, weights: Weights) -> list[list[str]]:
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"optimizer={type(optimizer).__name__} is no torch.optim.Optimizer")
+    names = {tensor: name for name, tensor in weights.tensors.items()}
+    if not all(each in names for group in optimizer.param_groups for each in group["params"]):
+        raise ValueError(
+            f"optimizer={type(optimizer).__name__} has parameters that are not the model's; "
+            "make it after parallelize"
+        )
+    return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
+
+
+def _is_sharded(name: str, key: str, value: Any, weight: Tensor) -> bool:
+    if isinstance(value, Tensor) and value.shape == weight.shape and key != "step":
+        return True
+    if (
+        isinstance(weight, DTensor)
+        and isinstance(value, Tensor)
+        and (value.ndim or isinstance(value, DTensor))
+    ):
+        raise NotImplementedError(f"the optimizer's {key} of {name} is neither a number nor of its shape")
+    return False
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.detach().cpu() if isinstance(value, Tensor) else value
+
+
+def _key(name: str, key: str) -> str:
+    return f"optimizer.{name}.{key}"

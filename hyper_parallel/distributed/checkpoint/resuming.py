@@ -1,0 +1,146 @@
+"""Saves a model and its optimizer, and loads them on any mesh."""
+
+import contextlib
+import io
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hyper_parallel.distributed.checkpoint import manifest, optimizer_state
+from hyper_parallel.distributed.checkpoint.boxes import Part, part_of
+from hyper_parallel.distributed.checkpoint.shard_files import read_parts, write_parts
+from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
+from hyper_parallel.distributed.checkpoint.weights import Weights, weights_of
+
+# Models that differ in these may have weights of the same names and shapes.
+_TELLING_FIELDS = ("model_type", "num_attention_heads")
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
+) -> None:
+    """Saves the training state in `folder`, which all ranks share. Every rank calls this.
+
+    A checkpoint that is there stays whole until the new one is. `extra` is the first rank's own small state,
+    such as a step number or a scheduler's `state_dict()`, and `load_checkpoint` returns it.
+    """
+    path, rank = on_each_rank(lambda: _as_path(folder)), world()[0]
+    weights = on_each_rank(lambda: weights_of(model))
+    record, parts = on_each_rank(lambda: _offer(weights, optimizer))
+    records, facts = from_all_ranks(record), _facts(model, weights)
+
+    def serialise() -> bytes:
+        merged = optimizer_state.merge(filter(None, records))
+        _serialised("extra", extra)
+        return _serialised("optimizer", {"model": facts, "optimizer": merged, "extra": extra})
+
+    small_state = on_each_rank(serialise if rank == 0 else bytes)
+    save = path / on_first_rank(lambda: manifest.begin_save(path))
+    try:
+        on_each_rank(lambda: _require_shared(save))
+        write_parts(save, parts)
+        on_first_rank(lambda: manifest.write_durably(save / manifest.SMALL_STATE, small_state))
+        files = from_all_ranks(on_each_rank(lambda: manifest.fingerprints(save, rank)))
+        on_first_rank(manifest.Manifest(save, {name: own[name] for own in files for name in own}).commit)
+    finally:
+        if rank == 0:
+            with contextlib.suppress(OSError):
+                manifest.remove_unused_saves(path)
+    from_all_ranks(None)  # so that the folder is at rest when any rank returns
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+) -> Any:
+    """Loads what `save_checkpoint` wrote on any mesh, and returns its `extra`. Every rank calls this.
+
+    A checkpoint that is damaged or doesn't fit raises ValueError on every rank, and changes nothing.
+    """
+    found = on_each_rank(lambda: manifest.read_manifest(_as_path(folder)))
+    if len(set(from_all_ranks(found.save.name))) > 1:
+        raise ValueError(f"folder={str(folder)!r} does not hold the same checkpoint on all ranks")
+    on_each_rank(lambda: found.verify(*world()))
+    weights = on_each_rank(lambda: weights_of(model))
+    facts = _facts(model, weights)
+
+    def read() -> tuple[dict[str, Part], dict[str, Any], Any]:
+        small = torch.load(found.save / manifest.SMALL_STATE, map_location="cpu", weights_only=True)
+        state: dict[str, Any] = {}
+        parts: dict[str, Part] = {}
+        try:
+            _require_same_model(small["model"], facts)
+            if optimizer is not None:
+                state, parts = optimizer_state.prepare(optimizer, weights, small["optimizer"])
+        except ValueError as error:
+            raise ValueError(f"the checkpoint in folder={str(folder)!r} doesn't fit: {error}") from None
+        # Beside the model, which must not change until every rank has read everything.
+        for key, part in _parts(weights.tensors).items():
+            parts[key] = replace(part, values=torch.empty_like(part.values, device="cpu"))
+        read_parts(found.save, parts)
+        return parts, state, small["extra"]
+
+    parts, state, extra = on_each_rank(read)
+    for key, part in _parts(weights.tensors).items():
+        part.values.copy_(parts.pop(key).values)
+    if optimizer is not None:
+        optimizer.load_state_dict(state)
+    return extra
+
+
+def _as_path(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise ValueError(f"folder={type(folder).__name__} is no path; the folder comes before the model")
+    return Path(folder)
+
+
+def _parts(tensors: dict[str, torch.Tensor]) -> dict[str, Part]:
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(f"the model's {empty[0]} is on the meta device")
+    return {f"model.{name}": part_of(tensor) for name, tensor in tensors.items()}
+
+
+def _offer(weights: Weights, optimizer: Optimizer | None) -> tuple[Any, dict[str, Part]]:
+    record, parts = (None, {}) if optimizer is None else optimizer_state.describe(optimizer, weights)
+    _serialised("optimizer", record)
+    return record, parts | _parts(weights.originals)
+
+
+def _serialised(argument: str, value: Any) -> bytes:
+    """Refuses now what could not be loaded later."""
+    try:
+        torch.save(value, buffer := io.BytesIO())
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            f"{argument} holds something other than numbers, strings, tensors, and lists and dicts of them; "
+            "save an object as its state_dict()"
+        ) from error
+    return buffer.getvalue()
+
+
+def _require_shared(save: Path) -> None:
+    if not save.is_dir():
+        raise ValueError(f"folder={str(save.parent)!r} on rank {world()[0]} is not the first rank's folder")
+
+
+def _facts(model: nn.Module, weights: Weights) -> dict[str, Any]:
+    """What tells the whole model from another."""
+    config = getattr(model, "config", None)
+    facts = {f"config.{name}": getattr(config, name) for name in _TELLING_FIELDS if hasattr(config, name)}
+    for shapes in from_all_ranks({name: tuple(tensor.shape) for name, tensor in weights.tensors.items()}):
+        facts |= shapes
+    return facts
+
+
+def _require_same_model(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    for name in own | saved:
+        if saved.get(name) != own.get(name):
+            raise ValueError(
+                f"it is of another model: {name} is {saved.get(name, 'absent')} there and "
+                f"{own.get(name, 'absent')} here"
+            )

@@ -1,0 +1,89 @@
+"""All that loading takes from transformers beyond its documented interface."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyper_parallel.distributed.checkpoint.boxes import Box
+from hyper_parallel.distributed.checkpoint.safetensors_files import Stored
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stored tensor, and the box of a weight that it fills."""
+
+    stored: Stored
+    box: Box
+
+
+def find_sources(
+    model: Any, stored: Mapping[str, Stored], key_mapping: dict[str, str] | None
+) -> dict[str, list[Source]] | None:
+    """By the model's names. None if transformers would do more than rename, stack and join tensors."""
+    # Here, since they import all of transformers' modeling code.
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    transforms = get_model_conversion_mapping(model, key_mapping)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    weights, prefix = model.state_dict(), model.base_model_prefix
+    found: dict[str, dict[str | None, list[Stored]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, weights)
+        if name not in weights and key in weights:
+            name, pattern = loading.rename_source_key(key, [], [], prefix, weights)
+        if name in weights:
+            found[name][pattern].append(stored[key])
+
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    sources = {}
+    for name, by_source in found.items():
+        if None in by_source:
+            sources[name] = [Source(each, Box.whole(each.shape)) for each in by_source[None]]
+        else:
+            converter = by_pattern[str(next(iter(by_source)))]
+            operations: list[Any] = converter.operations
+            kinds = [type(operation) for operation in operations]
+            stacks = [loading.MergeModulelist]
+            if kinds not in (stacks, [*stacks, loading.Concatenate]) or operations[0].dim != 0:
+                return None
+            joined = operations[-1].dim % weights[name].ndim
+            sources[name] = _stacked([by_source[each] for each in converter.source_patterns], joined)
+        if not _tile(sources[name], Box.whole(weights[name].shape)):
+            return None
+    return sources
+
+
+def _stacked(lists: list[list[Stored]], dim: int) -> list[Source]:
+    """Each list is stacked, and the stacks are joined along `dim`."""
+    sources: list[Source] = []
+    for tensors in lists:
+        start = sources[-1].box.ranges[dim].stop if sources else 0
+        for index, each in enumerate(tensors):
+            box = Box((range(index, index + 1), *map(range, each.shape)))
+            box = box.along(dim, range(start + box.ranges[dim].start, start + box.ranges[dim].stop))
+            sources.append(Source(Stored(each.path, each.start, each.dtype, box.shape), box))
+    return sources
+
+
+def _tile(sources: list[Source], whole: Box) -> bool:
+    boxes = [source.box for source in sources]
+    fit = all(len(box.ranges) == len(whole.ranges) and box.overlap(whole) == box for box in boxes)
+    return fit and sum(box.size for box in boxes) == whole.size
+
+
+@torch.no_grad()
+def compute_unsaved_buffers(model: Any, owner: Any = None) -> None:
+    """Gives a model on the meta device its rotary tables and the like, on the CPU, as loading does."""
+    owner = model if hasattr(model, "_init_weights") else owner
+    unsaved = [name for name in model._non_persistent_buffers_set if getattr(model, name) is not None]
+    for name in unsaved:
+        setattr(model, name, torch.empty(getattr(model, name).shape, dtype=getattr(model, name).dtype))
+    if unsaved:
+        owner._init_weights(model)
+    for child in model.children():
+        compute_unsaved_buffers(child, owner)
