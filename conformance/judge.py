@@ -2,6 +2,7 @@
 
 import importlib
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 from conformance.cases import Case, PortSpec
@@ -19,19 +20,26 @@ _IDLE_RANKS = 16
 
 
 def judge(case: Case, launcher: Launcher) -> Outcome:
-    pool = _pool_for(case, launcher)
-    outcome = _run(case, pool)
+    used: set[RankPool] = set()
+
+    def pool_for(case: Case) -> RankPool:
+        used.add(pool := _pool_for(case, launcher))
+        return pool
+
+    pool = pool_for(case)
+    outcome = _run(case, pool, pool_for)
     if case.subject.dtype == "float64" and may_be_about_float64(outcome.finding):
         pool.close()
-        outcome = _run(replace(case, subject=in_float32(case.subject)), pool)
+        outcome = _run(replace(case, subject=in_float32(case.subject)), pool, pool_for)
         outcome.notes.append("the port doesn't run in float64, so it was judged in float32")
-    if outcome.status == "failed" or case.subject.checkpoint:
-        pool.close()
-    outcome.output = pool.new_output()
+    for each in used:
+        if outcome.status == "failed" or case.subject.checkpoint or each not in _pools.values():
+            each.close()
+        outcome.output += each.new_output()
     return outcome
 
 
-def _run(case: Case, pool: RankPool) -> Outcome:
+def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Outcome:
     notes, subject = [], case.subject
     try:
         if subject.family.skip_reason:
@@ -41,7 +49,7 @@ def _run(case: Case, pool: RankPool) -> Outcome:
             subject = runnable(subject)
         if subject.dtype != case.subject.dtype:
             notes.append("the reference doesn't run in float64, so it was judged in float32")
-        trial = Trial(replace(case, subject=subject), pool, notes)
+        trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
         facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
         trial.require_telling_bounds()
     except Failure as failure:

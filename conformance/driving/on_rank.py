@@ -65,7 +65,7 @@ def port_of(case: Case, reference: Any) -> Built:
     # Each rank has a random state of its own, as under torchrun, and the same one in every run.
     torch.manual_seed(case.subject.seed * case.mesh.world_size + dist.get_rank())
     port, original = load_port(case.port), own_names(reference)
-    mesh, options = _device_mesh(case.mesh.axes), dict(case.mesh.options)
+    mesh, options = device_mesh(case.mesh.axes), dict(case.mesh.options)
     if "from_checkpoint" in hooks_of(port):
         with shared_folder() as folder:
             reference.save_pretrained(folder)  # on the first rank only
@@ -97,6 +97,6 @@ def following(routing: Routing) -> contextlib.AbstractContextManager[None]:
 
 
 @functools.cache
-def _device_mesh(axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
+def device_mesh(axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
     names, sizes = zip(*axes, strict=True)
     return init_device_mesh("cpu", sizes, mesh_dim_names=names)

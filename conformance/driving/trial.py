@@ -1,12 +1,13 @@
 """A case in progress, in the judge's process."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 
 from conformance.cases import Case
 from conformance.compare.bounds import Expected
 from conformance.driving import on_rank
 from conformance.findings import Skip
+from conformance.meshes import Mesh
 from conformance.ranks.pool import RankPool
 
 _IMPORT_SECONDS = 120
@@ -18,6 +19,7 @@ class Trial:
 
     case: Case
     pool: RankPool
+    pool_for: Callable[[Case], RankPool]
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -25,6 +27,11 @@ class Trial:
         described = self.pool.run(on_rank.describe_port, self.case.port, timeout=patience)
         self.port_is_library, self.hooks = described[0]
         self._bounds_are_telling: list[bool] = []
+
+    def on_mesh(self, mesh: Mesh) -> "Trial":
+        """The same port and subject. With as many ranks, it has the same pool."""
+        case = replace(self.case, mesh=mesh)
+        return Trial(case, self.pool_for(case), self.pool_for, self.notes)
 
     def build_port(self) -> None:
         self.pool.run(on_rank.build, self.case)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,6 +74,26 @@ class Port:
     def load(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
         """Reads what `save` wrote, into a newly built model and its optimizer."""
         raise Skip("the port has no load method")
+
+    def mesh_to_resume_on(self, mesh: str) -> str:
+        """Another mesh, of any size, that loads what `mesh` saves and saves what it loads: "tp=4"."""
+        raise Skip("the port has no mesh_to_resume_on method")
+
+    def checkpoint_promises(self) -> Collection[str]:
+        """Which of these hold.
+
+        "detects_damage": with a file truncated or missing, `load` raises on every rank and changes nothing.
+        "survives_a_kill": `save` may get a folder with a checkpoint, which still loads if the save is killed.
+        """
+        return ()
+
+    def build_from_folder(self, folder: Path, mesh: DeviceMesh) -> nn.Module:
+        """Gives what `build` does, and takes the same keywords, but from a folder of plain transformers."""
+        raise Skip("the port has no build_from_folder method")
+
+    def export_to_folder(self, model: nn.Module, folder: Path) -> None:
+        """Writes what plain transformers loads. All ranks get the same empty folder."""
+        raise Skip("the port has no export_to_folder method")
 
 
 def hooks_of(port: Port) -> frozenset[str]:

@@ -1,11 +1,13 @@
 """The default port: this distribution's library."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
 import hyper_parallel
 from conformance.ports.contract import Port
@@ -27,6 +29,27 @@ class LibraryPort(Port):
 
     def clip_gradients(self, model: nn.Module, max_norm: float) -> Tensor:
         return hyper_parallel.clip_grad_norm_(model.parameters(), max_norm)
+
+    def save(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
+        hyper_parallel.save_checkpoint(folder, model, optimizer)
+
+    def load(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
+        hyper_parallel.load_checkpoint(folder, model, optimizer)
+
+    def mesh_to_resume_on(self, mesh: str) -> str:
+        """Three ranks, since they cut what two and four do at other places."""
+        return "fsdp=3" if "tp=" in mesh else "tp=3"
+
+    def checkpoint_promises(self) -> Collection[str]:
+        return "detects_damage", "survives_a_kill"
+
+    def build_from_folder(self, folder: Path, mesh: DeviceMesh, **options: Any) -> nn.Module:
+        if type(self).build is not LibraryPort.build:
+            raise NotImplementedError(f"{type(self).__name__} overrides build, but not build_from_folder")
+        return hyper_parallel.from_pretrained(folder, mesh, self._recipe, **options)
+
+    def export_to_folder(self, model: nn.Module, folder: Path) -> None:
+        hyper_parallel.save_pretrained(model, folder)
 
     def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
         return hyper_parallel.train_step(model, batches, **options)

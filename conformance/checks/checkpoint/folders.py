@@ -1,0 +1,102 @@
+"""Folders of plain transformers, which a port builds from and exports to."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from conformance.cases import Case
+from conformance.checks.checkpoint import halving
+from conformance.checks.forward import without_gradients
+from conformance.driving import on_rank
+from conformance.driving.rows import Rows
+from conformance.driving.trial import Trial
+from conformance.families.batches import batch_names
+from conformance.families.reference import build_reference
+from conformance.families.weights import weights_of
+from conformance.findings import Failure, Refusal
+from conformance.ports.loading import call_builder
+
+
+def judge_building(trial: Trial) -> None:
+    """Every rank must hold what `build` gives it."""
+    if (reference := _reference(trial)) is None:
+        return
+    when = "in the model that build_from_folder gave"
+    with halving.new_folder() as folder:
+        reference.save_pretrained(folder)
+        trial.pool.run(halving.start, trial.case)
+        try:
+            with halving.explained("while building from a folder"):
+                differing = trial.pool.run(_differences_from_folder, trial.case, folder)
+        except Refusal as refusal:
+            trial.notes.append(f"the port refused to build from a folder: {refusal}")
+            return
+    halving.require_none(differing, when)
+
+
+def judge_export(trial: Trial) -> None:
+    """After a step, so that a copy of the weights from before it shows."""
+    if (reference := _reference(trial)) is None:
+        return
+    for parameter in reference.parameters():
+        parameter.data /= 2
+    with halving.new_folder() as folder:
+        trial.pool.run(halving.start, trial.case)
+        trial.pool.run(halving.step, True)
+        with halving.explained("while exporting to a folder"):
+            trial.pool.run(_export, folder)
+        _require_same_model(trial, _open(trial, type(reference), folder), reference)
+    halving.require_none(trial.pool.run(halving.differences, 1), "in the port itself, after export_to_folder")
+
+
+def _reference(trial: Trial) -> Any:
+    if isinstance(reference := build_reference(trial.case.subject), transformers.PreTrainedModel):
+        return reference
+    trial.notes.append("the reference is no transformers model, so no folder of one was read or written")
+    return None
+
+
+def _differences_from_folder(case: Case, folder: Path) -> list[str]:
+    port, mesh = on_rank.built().port, on_rank.device_mesh(case.mesh.axes)
+    model = call_builder(port.build_from_folder, folder, mesh, dict(case.mesh.options))
+    return halving.differences(0, on_rank.Built(case, port, model, on_rank.built().names))
+
+
+def _export(folder: Path) -> None:
+    on_rank.built().port.export_to_folder(on_rank.built().model, folder)
+
+
+def _open(trial: Trial, model_class: Any, folder: Path) -> Any:
+    try:
+        model, loaded = model_class.from_pretrained(
+            folder, dtype="auto", experts_implementation="eager", output_loading_info=True
+        )
+    except Exception as error:
+        raise _wrong_export(trial, "export_to_folder", f"transformers can't load it: {error!r}") from None
+    for name in sorted(loaded["missing_keys"]):
+        raise _wrong_export(trial, name, f"it lacks {name}")
+    return model
+
+
+def _require_same_model(trial: Trial, model: Any, reference: Any) -> None:
+    if model.dtype != reference.dtype:
+        raise _wrong_export(trial, "config.json", f"it loads in {model.dtype}, not {reference.dtype}")
+    found, expected = weights_of(model), weights_of(reference)
+    for name in expected | found:
+        if name not in found or name not in expected:
+            raise _wrong_export(trial, name, f"{name} is in only one of it and the reference, or tied in one")
+        if not found[name].equal(expected[name]):
+            raise _wrong_export(trial, name, f"{name} is not bit for bit what the port holds")
+        # The same memory, since a kernel's rounding may depend on the alignment.
+        found[name].data = expected[name].data
+    subject = trial.case.subject
+    rows, batch = Rows(subject, 0, 1), batch_names(subject)[0]
+    logits = [without_gradients(each, rows, batch)["logits"].nan_to_num() for each in (model, reference)]
+    if not torch.equal(*logits):
+        raise _wrong_export(trial, "config.json", "its weights are right, but its config gives other logits")
+
+
+def _wrong_export(trial: Trial, where: str, what: str) -> Failure:
+    return Failure("structure", where, range(trial.pool.world_size), f"the exported folder is wrong: {what}")

@@ -1,0 +1,40 @@
+"""A checkpoint goes to the mesh that the port names, and one from there comes back."""
+
+from conformance.cases import Case
+from conformance.checks.checkpoint import halving
+from conformance.driving.trial import Trial
+from conformance.families.memory import require_memory
+from conformance.findings import Failure, Refusal
+from conformance.meshes import Mesh, parse_mesh
+from conformance.ports.loading import load_port
+
+
+def judge_round_trip(trial: Trial) -> None:
+    here, there = trial.case.mesh, _other_mesh(trial)
+    with halving.saved_after_one_step(trial) as first, halving.new_folder() as second:
+        try:
+            require_memory(trial.case.subject, there.world_size)
+            other = trial.on_mesh(there)
+            halving.require_to_load(other, first, 1, f"after {there} loaded what {here} saved")
+        except Refusal as refusal:
+            trial.notes.append(f"nothing was resumed on {there}, which was refused: {refusal}")
+            return
+        with halving.explained(f"while saving on {there}"):
+            other.pool.run(halving.save, second)
+        other.pool.run(halving.forget)
+        halving.require_to_load(trial, second, 2, f"after {here} loaded what {there} saved")
+
+
+def _other_mesh(trial: Trial) -> Mesh:
+    named = trial.pool.run(_ask, trial.case)[0]
+    try:
+        if (mesh := parse_mesh(str(named))) == trial.case.mesh:
+            raise ValueError("it is the same one")
+    except ValueError as error:
+        message = f"mesh_to_resume_on returned {named!r}, which is no other mesh: {error}"
+        raise Failure("structure", "mesh_to_resume_on", range(trial.pool.world_size), message) from None
+    return mesh
+
+
+def _ask(case: Case) -> str:
+    return load_port(case.port).mesh_to_resume_on(str(case.mesh))
