@@ -58,7 +58,9 @@ def token_of(tensor: DTensor) -> object:
 def with_shard(like: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:
     """A DTensor of the mesh, shape and dtype of `like`. Unknown to autograd."""
     spec = like._spec
-    return wrap(local, DTensorSpec(spec.mesh, placements, spec.tensor_meta))
+    if placements != spec.placements:
+        spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
+    return wrap(local, spec)
 
 
 def make_spec(
