@@ -2,16 +2,15 @@ import shutil
 import subprocess
 import sys
 
-from hyper_parallel.models import builtin_recipes
 from tests.running import ROOT, run_pytest
 
-CHECKS = {"inventory", "forward", "backward", "step", "generation", "sampling", "layout", "encoder"}
+ON_EVERY_MESH = {"inventory", "forward", "backward", "step", "checkpoint", "generation", "sampling"}
+CHECKS = ON_EVERY_MESH | {"layout", "encoder"}
 
 
 def assert_all_passed(run):
     assert run.code == 0, run.output
-    for case in run.cases:
-        assert case["status"] == ("passed" if case["family"] in builtin_recipes() else "refused")
+    assert {case["status"] for case in run.cases} == {"passed"}
 
 
 def test_every_family_passes_and_matches_its_snapshots():
@@ -19,6 +18,8 @@ def test_every_family_passes_and_matches_its_snapshots():
     assert_all_passed(run)
     for mesh in ("tp=2", "tp=4"):
         assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
+    for mesh in ("pp=2", "dp=2", "fsdp=2", "fsdp=2,ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
+        assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH
 
 
 def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
