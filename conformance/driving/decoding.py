@@ -55,7 +55,10 @@ class Truth:
 def prompt_arguments(subject: Subject, name: str, shard: int) -> dict[str, Any]:
     if subject.family.batch_builder:
         raise Skip("the family has batches of its own, and so no prompts")
-    return {**make_batch(subject, name, shard).inputs, **_PLAIN}
+    inputs = make_batch(subject, name, shard).inputs
+    if "attention_mask" not in inputs:  # then `generate` would take the pad id for padding
+        inputs["input_ids"] += inputs["input_ids"] == _PLAIN["pad_token_id"]
+    return {**inputs, **_PLAIN}
 
 
 def follow(subject: Subject, arguments: dict[str, Any], tokens: Tensor) -> Truth:

@@ -1,0 +1,9 @@
+from conformance.driving.decoding import prompt_arguments
+from conformance.families.catalogue import FAMILIES
+from conformance.families.subject import Subject
+
+
+def test_a_prompt_without_a_mask_never_holds_the_pad_id():
+    for seed in range(100):
+        arguments = prompt_arguments(Subject(FAMILIES["qwen3"], seed=seed), "one-token prompts", 0)
+        assert arguments["pad_token_id"] not in arguments["input_ids"]
