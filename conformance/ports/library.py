@@ -37,8 +37,8 @@ class LibraryPort(Port):
         hyper_parallel.load_checkpoint(folder, model, optimizer)
 
     def mesh_to_resume_on(self, mesh: str) -> str:
-        """Three ranks, since they cut what two and four do at other places."""
-        return "fsdp=3" if "tp=" in mesh else "tp=3"
+        """Every family has tp, and three ranks cut at other places than two and four."""
+        return "tp=2" if "tp=3" in mesh else "tp=3"
 
     def checkpoint_promises(self) -> Collection[str]:
         return "detects_damage", "survives_a_kill"

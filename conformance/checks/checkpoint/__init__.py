@@ -1,24 +1,45 @@
 """What a port writes to disk and reads back. Each part runs where the port has the methods for it."""
 
 from conformance.checks import step
-from conformance.checks.checkpoint import folders, mishaps, other_mesh
+from conformance.checks.checkpoint import folders, halving, mishaps, other_mesh
 from conformance.driving.trial import Trial
 from conformance.findings import Skip
 
+_FOR_FOLDERS = {"build_from_folder", "export_to_folder"}
+_FOR_CHECKPOINTS = {"mesh_to_resume_on", "checkpoint_promises"}
+
 
 def run(trial: Trial) -> None:
+    """The costly parts run on a family's first variant only: no variant changes how files are handled."""
     resumes = {"save", "load"} <= trial.hooks
-    if not resumes and not trial.hooks & {"build_from_folder", "export_to_folder"}:
+    if not resumes and not trial.hooks & _FOR_FOLDERS:
         raise Skip("the port has no save and load methods")
-    if resumes:
-        step.run(trial, resume=True)
-    else:
+    if not resumes:
         trial.notes.append("the port has no save and load methods, so no run was resumed")
-    if "build_from_folder" in trial.hooks:
-        folders.judge_building(trial)
-    if "export_to_folder" in trial.hooks:
-        folders.judge_export(trial)
-    if resumes and "mesh_to_resume_on" in trial.hooks:
-        other_mesh.judge_round_trip(trial)
-    if resumes and "checkpoint_promises" in trial.hooks:
-        mishaps.judge_promises(trial)
+    is_first = trial.case.subject.variant == trial.case.subject.family.variants[0]
+    trains = resumes and (is_first or "mesh_to_resume_on" not in trial.hooks)
+    if trains:
+        step.run(trial, resume=True)
+    goes_further = resumes and bool(trial.hooks & _FOR_CHECKPOINTS)
+    if goes_further or trial.hooks & _FOR_FOLDERS:
+        trial.pool.run(halving.start, trial.case)
+        if "build_from_folder" in trial.hooks:
+            folders.judge_building(trial)
+        trial.pool.run(halving.step, True)
+        if "export_to_folder" in trial.hooks:
+            folders.judge_export(trial)
+    if goes_further:
+        _judge_saving(trial, mishaps.promises_of(trial) if is_first else set(), was_resumed=trains)
+
+
+def _judge_saving(trial: Trial, promises: set[str], *, was_resumed: bool) -> None:
+    """One checkpoint serves all these parts, so the one that destroys it comes last."""
+    with halving.new_folder() as folder:
+        trial.pool.run(halving.save, folder)
+        if mishaps.SURVIVES_A_KILL in promises:
+            mishaps.judge_kill(trial, folder)
+        travelled = "mesh_to_resume_on" in trial.hooks and other_mesh.judge_round_trip(trial, folder)
+        if not travelled and not was_resumed:
+            step.run(trial, resume=True)
+        if mishaps.DETECTS_DAMAGE in promises:
+            mishaps.judge_damage(trial, folder)

@@ -20,31 +20,26 @@ from conformance.ports.loading import call_builder
 
 
 def judge_building(trial: Trial) -> None:
-    """Every rank must hold what `build` gives it."""
+    """At the start. Every rank must hold what `build` gave it."""
     if (reference := _reference(trial)) is None:
         return
-    when = "in the model that build_from_folder gave"
     with halving.new_folder() as folder:
         reference.save_pretrained(folder)
-        trial.pool.run(halving.start, trial.case)
-        try:
-            with halving.explained("while building from a folder"):
-                differing = trial.pool.run(_differences_from_folder, trial.case, folder)
-        except Refusal as refusal:
-            trial.notes.append(f"the port refused to build from a folder: {refusal}")
-            return
-    halving.require_none(differing, when)
+        with halving.explained("while building from a folder"):
+            results = trial.pool.run(_differences_from_folder, trial.case, folder)
+    trial.notes += [
+        f"the port refused to build from a folder: {refusal}" for _, refusal in results if refusal
+    ]
+    halving.require_none([names for names, _ in results], "in the model that build_from_folder gave")
 
 
 def judge_export(trial: Trial) -> None:
-    """After a step, so that a copy of the weights from before it shows."""
+    """After the first step, so that a copy of the weights from before it shows."""
     if (reference := _reference(trial)) is None:
         return
     for parameter in reference.parameters():
         parameter.data /= 2
     with halving.new_folder() as folder:
-        trial.pool.run(halving.start, trial.case)
-        trial.pool.run(halving.step, True)
         with halving.explained("while exporting to a folder"):
             trial.pool.run(_export, folder)
         _require_same_model(trial, _open(trial, type(reference), folder), reference)
@@ -58,10 +53,14 @@ def _reference(trial: Trial) -> Any:
     return None
 
 
-def _differences_from_folder(case: Case, folder: Path) -> list[str]:
+def _differences_from_folder(case: Case, folder: Path) -> tuple[list[str], Refusal | None]:
+    """A refusal is returned, since raising it would end the ranks and the later parts with them."""
     port, mesh = on_rank.built().port, on_rank.device_mesh(case.mesh.axes)
-    model = call_builder(port.build_from_folder, folder, mesh, dict(case.mesh.options))
-    return halving.differences(0, on_rank.Built(case, port, model, on_rank.built().names))
+    try:
+        model = call_builder(port.build_from_folder, folder, mesh, dict(case.mesh.options))
+    except Refusal as refusal:
+        return [], refusal
+    return halving.differences(0, on_rank.Built(case, port, model, on_rank.built().names)), None
 
 
 def _export(folder: Path) -> None:

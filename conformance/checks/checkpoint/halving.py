@@ -97,15 +97,6 @@ def require_to_load(trial: Trial, folder: Path, halvings: int, when: str) -> Non
 
 
 @contextlib.contextmanager
-def saved_after_one_step(trial: Trial) -> Iterator[Path]:
-    with new_folder() as folder:
-        trial.pool.run(start, trial.case)
-        trial.pool.run(step, True)
-        trial.pool.run(save, folder)
-        yield folder
-
-
-@contextlib.contextmanager
 def new_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="conformance-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)

@@ -11,20 +11,15 @@ from conformance.driving.trial import Trial
 from conformance.findings import Failure, name_ranks
 from conformance.ports.loading import load_port
 
+DETECTS_DAMAGE, SURVIVES_A_KILL = _PROMISES = "detects_damage", "survives_a_kill"
 
-def judge_promises(trial: Trial) -> None:
-    judges = {"detects_damage": _judge_damage, "survives_a_kill": _judge_kill}
+
+def promises_of(trial: Trial) -> set[str]:
     promises = trial.pool.run(_ask, trial.case)[0]
-    if unknown := sorted(promises - judges.keys()):
-        message = f"checkpoint_promises returned {unknown}; it takes a collection of {' and '.join(judges)}"
+    if unknown := sorted(promises.difference(_PROMISES)):
+        message = f"checkpoint_promises returned {unknown}; the promises are {' and '.join(_PROMISES)}"
         raise Failure("structure", "checkpoint_promises", range(trial.pool.world_size), message)
-    if trial.case.subject.variant != trial.case.subject.family.variants[0]:
-        # It costs new ranks, and no variant changes how files are replaced.
-        promises.discard("survives_a_kill")
-    for promise, judge in judges.items():
-        if promise in promises:
-            with halving.saved_after_one_step(trial) as folder:
-                judge(trial, folder, _largest_file(trial, folder))
+    return promises
 
 
 def _ask(case: Case) -> set[str]:
@@ -37,7 +32,8 @@ def _largest_file(trial: Trial, folder: Path) -> Path:
     raise Failure("structure", "save", range(trial.pool.world_size), "save wrote no file in its folder")
 
 
-def _judge_damage(trial: Trial, folder: Path, file: Path) -> None:
+def judge_damage(trial: Trial, folder: Path) -> None:
+    file = _largest_file(trial, folder)
     trial.pool.run(halving.start, trial.case)
     os.truncate(file, file.stat().st_size // 2)
     _require_refusal(trial, folder, f"a checkpoint whose {file.name} is truncated")
@@ -63,7 +59,9 @@ def _load_raises(folder: Path) -> bool:
     return False
 
 
-def _judge_kill(trial: Trial, folder: Path, file: Path) -> None:
+def judge_kill(trial: Trial, folder: Path) -> None:
+    """`folder` has the state after the first step, which the port is still in."""
+    file = _largest_file(trial, folder)
     trial.pool.run(halving.step)
     try:
         trial.pool.run(_save_until_killed, folder, file.stat().st_size // 2)

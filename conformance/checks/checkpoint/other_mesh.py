@@ -1,5 +1,7 @@
 """A checkpoint goes to the mesh that the port names, and one from there comes back."""
 
+from pathlib import Path
+
 from conformance.cases import Case
 from conformance.checks.checkpoint import halving
 from conformance.driving.trial import Trial
@@ -9,20 +11,22 @@ from conformance.meshes import Mesh, parse_mesh
 from conformance.ports.loading import load_port
 
 
-def judge_round_trip(trial: Trial) -> None:
+def judge_round_trip(trial: Trial, saved: Path) -> bool:
+    """`saved` is from after the first step. False if the other mesh was refused."""
     here, there = trial.case.mesh, _other_mesh(trial)
-    with halving.saved_after_one_step(trial) as first, halving.new_folder() as second:
-        try:
-            require_memory(trial.case.subject, there.world_size)
-            other = trial.on_mesh(there)
-            halving.require_to_load(other, first, 1, f"after {there} loaded what {here} saved")
-        except Refusal as refusal:
-            trial.notes.append(f"nothing was resumed on {there}, which was refused: {refusal}")
-            return
+    try:
+        require_memory(trial.case.subject, there.world_size)
+        other = trial.on_mesh(there)
+        halving.require_to_load(other, saved, 1, f"after {there} loaded what {here} saved")
+    except Refusal as refusal:
+        trial.notes.append(f"nothing was resumed on {there}, which was refused: {refusal}")
+        return False
+    with halving.new_folder() as folder:
         with halving.explained(f"while saving on {there}"):
-            other.pool.run(halving.save, second)
+            other.pool.run(halving.save, folder)
         other.pool.run(halving.forget)
-        halving.require_to_load(trial, second, 2, f"after {here} loaded what {there} saved")
+        halving.require_to_load(trial, folder, 2, f"after {here} loaded what {there} saved")
+    return True
 
 
 def _other_mesh(trial: Trial) -> Mesh:
