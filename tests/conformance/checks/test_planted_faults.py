@@ -56,6 +56,23 @@ def test_findings_name_the_likely_cause(findings, name, words):
     assert words in findings(TP)[f"faulty_tp:{name}"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("OnlyTheFirstRankGathers", "while exporting"),
+        ("JoinsShardsInReverse", "after tp=1 loaded what tp=2 saved"),
+        ("DropsTheMomentumOnAnotherMesh", "the optimizer's state"),
+        ("OverwritesInPlace", "a killed save"),
+        ("TidiesUpOnlyInAHandler", "a killed save"),
+        ("StartsAfreshWithoutTheFile", "state.pt is missing"),
+        ("OnlyOneRankSeesTheDamage", "is truncated"),
+        ("ClearsTheWeightsBeforeItReads", "must change nothing"),
+    ],
+)
+def test_checkpoint_findings_name_the_part_of_the_check(findings, name, words):
+    assert words in findings(TP)[f"checkpoints:{name}"]["message"]
+
+
 @pytest.mark.parametrize("setup", CORRECT)
 def test_the_ports_that_they_spoil_pass(setup):
     run = run_pytest(f"{setup} --hp-variant base,sequence_length", *with_ports(*CORRECT[setup]))
