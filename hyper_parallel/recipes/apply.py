@@ -13,6 +13,7 @@ from hyper_parallel.distributed.expert_parallel.archetypes import recognise
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.tensor_parallel.plan import MlpParts
 from hyper_parallel.distributed.whole_model import share_dropout_masks
+from hyper_parallel.recipes.matching import match_entries
 from hyper_parallel.recipes.schema import Attention, Embedding, Head, Mlp, Override, Recipe
 
 
@@ -33,16 +34,11 @@ def apply_recipe(
                 assembly.tensors.share_work(module)
                 for inner_name, _ in module.named_modules(prefix=name):
                     del modules[inner_name]
-    for index, override in enumerate(recipe.plan_overrides):
-        entry = f"plan_overrides.{index} ({override.match!r})"
-        matched = [name for name in modules if fnmatchcase(name, override.match)]
-        if not matched and not override.optional:
-            raise ValueError(f"{entry} matches no module of {type(model).__name__}")
-        for name in matched:
-            try:
-                _plan_module(assembly, modules[name], override)
-            except ValueError as error:
-                raise ValueError(f"{entry} can't split {name}: {error}") from None
+    for name, (entry, override) in match_entries(recipe, modules).items():
+        try:
+            _plan_module(assembly, modules[name], override)
+        except ValueError as error:
+            raise ValueError(f"{entry} can't split {name}: {error}") from None
     assembly.apply(from_first_rank=from_first_rank)
     share_dropout_masks(model, modules.values())
     if adapter and assembly.tp_mesh:

@@ -1,19 +1,75 @@
 """Reads a recipe file."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from hyper_parallel.recipes.schema import Recipe
+from hyper_parallel.recipes.schema import STYLES, Recipe, entry_name
+from hyper_parallel.recipes.spelling import nearest
+
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 50_000, 32
 
 
 def load_recipe(path: Path) -> Recipe:
     try:
-        return Recipe.model_validate(yaml.safe_load(path.read_bytes()))
-    except (OSError, yaml.YAMLError) as error:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        _require_within_limits(content)
+        written = yaml.safe_load(content)
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"recipe={str(path)!r} can't be read: {error}") from None
+    try:
+        return Recipe.model_validate(written)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise ValueError(f"recipe={str(path)!r}: {where}: {first['msg']}") from None
+        # A misspelt key also shows as a missing one, which says less.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise ValueError(f"recipe={str(path)!r}: {_describe(first, written)}") from None
+
+
+def _require_within_limits(content: bytes) -> None:
+    """Counts an alias as all that it stands for, without building it."""
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it has more than {MAX_BYTES} bytes")
+    values = 0
+    sizes: dict[str | None, tuple[int, int]] = {}  # by anchor: values and depth
+    unclosed: list[tuple[str | None, int]] = []  # the anchor, and the values before it
+    deepest = [0]  # for the top and each unclosed collection
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            deepest.append(len(unclosed))
+            sizes[event.anchor] = (1, MAX_DEPTH + 1)  # an alias inside its own anchor nests without end
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), depth = unclosed.pop(), deepest.pop()
+            sizes[anchor] = (values - before, depth - len(unclosed))
+            deepest[-1] = max(deepest[-1], depth)
+        elif isinstance(event, yaml.NodeEvent):
+            count, depth = sizes.get(event.anchor, (1, 0)) if isinstance(event, yaml.AliasEvent) else (1, 0)
+            values += count
+            deepest[-1] = max(deepest[-1], len(unclosed) + depth)
+        if values > MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES} values, aliases counted")
+        if deepest[-1] > MAX_DEPTH:
+            raise ValueError(f"it nests more than {MAX_DEPTH} deep, aliases counted")
+
+
+def _describe(error: ErrorDetails, written: Any) -> str:
+    place, valid_keys = list[Any](error["loc"]), list(Recipe.model_fields)
+    if place[:1] == ["plan_overrides"] and len(place) > 1:
+        entry = list(written["plan_overrides"])[place[1]]
+        name = entry_name(place[1], entry.get("match") if isinstance(entry, dict) else None)
+        if error["type"] == "union_tag_invalid":
+            return f"{name}: there is no style {entry['style']!r}{nearest(entry['style'], STYLES)}"
+        if error["type"] == "union_tag_not_found":
+            return f"{name}: it needs the key 'style', with one of {', '.join(STYLES)}"
+        if len(place) > 2:  # pydantic puts the style third
+            valid_keys = list(STYLES[place[2]].model_fields)
+        place = [name, *place[3:]]
+    if error["type"] == "extra_forbidden":
+        *place, key = place
+        return ": ".join([*place, f"there is no key {key!r}{nearest(key, valid_keys)}"])
+    return ": ".join([*map(str, place or ["the file"]), error["msg"]])

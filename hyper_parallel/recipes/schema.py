@@ -12,6 +12,8 @@ class _Closed(BaseModel):
 class _Override(_Closed):
     match: str
     when: Literal["tp"] = "tp"
+    # A class that each matched module must be of: its name, or its dotted path.
+    module_type: str | None = None
     # For a module that only some of a family's classes have.
     optional: bool = False
 
@@ -42,6 +44,17 @@ class Head(_Override):
 
 
 Override = Annotated[Attention | Mlp | Embedding | Head, Field(discriminator="style")]
+STYLES: dict[str, type[_Override]] = {
+    "attention": Attention,
+    "mlp": Mlp,
+    "moe": Mlp,
+    "embedding": Embedding,
+    "head": Head,
+}
+
+
+def entry_name(index: int, match: object) -> str:
+    return f"plan_overrides.{index}" + (f" ({match!r})" if isinstance(match, str) else "")
 
 
 class Recipe(_Closed):

@@ -14,6 +14,37 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load_recipe(saved) == load_recipe(original)
 
 
+def chain(link, length):
+    return "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} {link.format(f'*a{n}')}\n" for n in range(length))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 2**20 + "\n", "more than 1048576 bytes"),
+        (chain("[{0}, {0}, {0}, {0}, {0}]", 20), "more than 50000 values"),
+        (chain("{{<<: [{0}, {0}, {0}, {0}]}}", 14), "more than 50000 values"),
+        (chain("[{0}]", 31), "more than 32 deep"),
+        (chain("[{0}]", 30), "there is no key 'a0'"),
+        ("[" * 100_000, "more than 32 deep"),
+        ("plan_overrides: &a [*a]", "more than 32 deep"),
+        ("plan_overrides: !!python/object/apply:os.getcwd []", "can't be read"),
+    ],
+    ids=range(8),
+)
+def test_a_recipe_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_entries_may_share_keys_through_an_alias(tmp_path):
+    text = "plan_overrides: [&one {match: a, style: mlp, output: w2}, {<<: *one, match: b}]"
+    (tmp_path / "recipe.yaml").write_text(text)
+    entries = load_recipe(tmp_path / "recipe.yaml").plan_overrides
+    assert [(entry.match, entry.output) for entry in entries] == [("a", "w2"), ("b", "w2")]
+
+
 def error_and_damage(path):
     model = small_model(tie_word_embeddings=True)
     with pytest.raises(ValueError, match="recipe=") as caught:
@@ -27,8 +58,16 @@ def error_and_damage(path):
         ("plan_overrides: [", "can't be read"),
         ("", "the file"),
         ("version: 2\nplan_overrides: []", "version"),
-        ("plan_overrides: [{match: '*.mlp', style: mlp, imputs: []}]", "imputs"),
+        ("plan_overrides: [{match: '*.mlp', style: mlp, imputs: []}]", "'imputs'; the nearest is 'inputs'"),
         ("plan_overrides: [{match: '*.ffn', style: mlp}]", "matches no module"),
+        ("plan_overrides: [{match: '*layers.*.mpl', style: mlp}]", "the nearest is '*layers.*.mlp'"),
+        ("plan_overrides: [{mach: '*.mlp', style: mlp}]", "plan_overrides.0: there is no key 'mach'"),
+        ("plan_overides: []", "the nearest is 'plan_overrides'"),
+        ("plan_overrides: [{match: a, style: atention}]", "('a'): there is no style 'atention'; the nearest"),
+        ("plan_overrides: [{match: a}]", "needs the key 'style'"),
+        ("plan_overrides: [mlp]", "plan_overrides.0: Input should be"),
+        ("plan_overrides: [{match: a, style: mlp, inputs: [1]}]", "('a'): inputs: 0: Input should be"),
+        ("plan_overrides: [{match: '*.mlp', style: mlp, module_type: Qwen3Mlp}]", "nearest is 'Qwen3MLP'"),
         ("plan_overrides: [{match: '*.mlp', style: mlp, output: w2}]", "no part 'w2'"),
         ("plan_overrides: [{match: '*.self_attn', style: attention}]", "q_norm.weight has no role"),
         ("plan_overrides: [{match: lm_head, style: head}]", "are tied"),
@@ -52,7 +91,8 @@ def logits_and_split_weights(path):
 
 
 def test_a_users_recipe_splits_only_what_it_names(ranks, tmp_path):
-    (tmp_path / "recipe.yaml").write_text("plan_overrides: [{match: '*.mlp', style: mlp}]")
+    entry = "{match: '*.mlp', style: mlp, module_type: torch.nn.Module}"
+    (tmp_path / "recipe.yaml").write_text(f"plan_overrides: [{entry}]")
     for logits, split in ranks(2).run(logits_and_split_weights, tmp_path / "recipe.yaml"):
         assert split == {"gate_proj", "up_proj", "down_proj"}
         assert_close(logits, small_model()(**small_batch("unmasked")).logits)
