@@ -28,9 +28,9 @@ _ODD_EXPERTS = {"num_experts": 7, "moe_intermediate_size": 27}
 
 _HEAD = """# What the library has been run on
 
-Made by [support.py](support.py) from the plugin's reports. A cell counts the cases that passed, one for each variant and
-[check](../docs/checks.md); `-` was not run. `support.py run FAMILY` takes one model that has the hard conditions together:
-odd lengths and sizes, tied embeddings and, where the family has one, a short window.
+Made by [support.py](support.py) from the plugin's reports. A cell counts the cases that passed, one for each
+variant and [check](../docs/checks.md); `-` was not run. `support.py run FAMILY` takes one model that has the
+hard conditions together: odd lengths and sizes, tied embeddings and any short window.
 """
 
 

@@ -1,0 +1,1 @@
+"""The `hyper-parallel` command."""

@@ -1,0 +1,75 @@
+"""What each subcommand finds, as JSON and as text."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.recipes.schema import Recipe
+from hyper_parallel.tools.empty_model import empty_model
+from hyper_parallel.tools.model_integration.structure_inventory import (
+    ModelInventory,
+    build_model_inventory,
+    diff_inventories,
+    inspect_local_model_assets,
+)
+from hyper_parallel.tools.scaffold import scaffold
+
+
+@dataclass(frozen=True)
+class Answer:
+    data: Any
+    text: str
+    is_good: bool = True
+
+
+def inspect_folder(path: str) -> Answer:
+    found = inspect_local_model_assets(path)
+    config, checkpoint = found["config"], found["checkpoint"]
+    counts, pointers = Counter(checkpoint["weight_map"].values()), checkpoint["lfs_pointers"]
+    lines = [found["path"], f"model_type: {config.get('model_type', 'unknown')}"]
+    lines += [f"  {key}: {json.dumps(value)}" for key, value in config.items() if key != "model_type"]
+    lines.append(f"tensors: {len(checkpoint['keys'])}")
+    for name, count in sorted(counts.items()):
+        lines.append(f"  {name}: {count}{'' if Path(found['path'], name).is_file() else ', missing'}")
+    for name, pointer in pointers.items():
+        fetched = "fetched" if pointer["payload_available"] else "not fetched"
+        lines.append(f"Git-LFS pointer: {name}, for {pointer['payload_size']} bytes, {fetched}")
+    lines.append(f"weights: {'all there' if checkpoint['weights_available'] else 'not all there'}")
+    return Answer(found, "\n".join(lines), checkpoint["weights_available"])
+
+
+def diff_models(reference: str, candidate: str) -> Answer:
+    sides = [_inventory(source) for source in (reference, candidate)]
+    if not all(side.checkpoint and side.checkpoint["keys"] for side in sides):
+        sides = [replace(side, checkpoint=None) for side in sides]
+    differences = diff_inventories(sides[0], sides[1])
+    lines = [f"{each.category.value:24} {each.path}: {each.reason}" for each in differences]
+    counts = Counter(each.category.value for each in differences)
+    lines.append(", ".join(f"{count} {category}" for category, count in counts.items()) or "no differences")
+    return Answer([each.to_dict() for each in differences], "\n".join(lines), not differences)
+
+
+def _inventory(source: str) -> ModelInventory:
+    checkpoint = (
+        inspect_local_model_assets(source)["checkpoint"] if Path(source).expanduser().is_dir() else None
+    )
+    inventory = build_model_inventory(empty_model(source), source=source, checkpoint=checkpoint)
+    for entry in (
+        *inventory.parameters,
+        *inventory.buffers,
+    ):  # the meta device was our choice, not the model's
+        del entry["device"], entry["is_meta"]
+    return inventory
+
+
+def scaffold_recipe(model: str) -> Answer:
+    made = scaffold(empty_model(model))
+    data = {"recipe": {"version": 1, "plan_overrides": made.entries}, "left_whole": made.left_whole}
+    return Answer(data, made.as_yaml().rstrip(), not made.left_whole)
+
+
+def recipe_schema() -> Answer:
+    schema = Recipe.model_json_schema()
+    return Answer(schema, json.dumps(schema, indent=1))

@@ -1,0 +1,1 @@
+"""What a recipe's factories would put into a model."""

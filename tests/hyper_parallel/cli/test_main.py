@@ -1,0 +1,88 @@
+import json
+import tomllib
+from pkgutil import resolve_name
+
+import pytest
+import transformers
+
+from hyper_parallel.recipes.loader import load_recipe
+from tests.running import ROOT, run_pytest
+
+FOLDERS = ROOT / "fixtures/model_folders"
+
+
+@pytest.fixture
+def command(capsys):
+    main = resolve_name(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["hyper-parallel"]
+    )
+
+    def run(*arguments):
+        code, printed = main(list(map(str, arguments))), capsys.readouterr()
+        return code, printed.err if code == 2 else json.loads(
+            printed.out
+        ) if "--json" in arguments else printed.out
+
+    return run
+
+
+def test_inspect_tells_weights_from_pointers(command):
+    code, found = command("inspect", FOLDERS / "sharded", "--json")
+    assert (code, len(set(found["checkpoint"]["weight_map"].values()))) == (0, 2)
+    code, text = command("inspect", FOLDERS / "lfs_shards")
+    assert code == 1
+    assert "Git-LFS pointer: model-00001-of-00002.safetensors" in text
+
+
+def test_diff_classifies_what_a_switch_adds(command, tmp_path):
+    for name, bias in (("plain", False), ("biased", True)):
+        transformers.Qwen3Config(num_hidden_layers=1, attention_bias=bias).save_pretrained(tmp_path / name)
+    assert command("diff", tmp_path / "plain", tmp_path / "plain/config.json") == (0, "no differences\n")
+    code, differences = command("diff", tmp_path / "plain", tmp_path / "biased", "--json")
+    assert code == 1
+    assert {each["path"]: each["category"] for each in differences} == {
+        "config.attention_bias": "hf_component_custom_model",
+        **{f"parameters.model.layers.0.self_attn.{name}_proj.bias": "model_adapter" for name in "qkvo"},
+    }
+
+
+@pytest.mark.parametrize(
+    "config", [None, "{", '{"model_type": "none"}', '{"model_type": "qwen3", "head_dim": -1}']
+)
+def test_a_bad_folder_exits_with_2_and_is_named(command, tmp_path, config):
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    code, error = command("scaffold", tmp_path)
+    assert code == 2
+    assert str(tmp_path) in error
+
+
+@pytest.mark.parametrize(
+    ("model_type", "left_whole"),
+    [
+        ("phi3", {"self_attn", "mlp"}),
+        ("olmo2", {"self_attn"}),
+        ("gpt_oss", {"self_attn"}),
+        ("qwen2_moe", set()),
+        ("glm4_moe", set()),
+    ],
+)
+def test_scaffold_says_what_it_leaves_whole(command, tmp_path, model_type, left_whole):
+    code, made = command("scaffold", model_type, "--json")
+    assert (code, {name.rpartition(".")[2] for name in made["left_whole"]}) == (bool(left_whole), left_whole)
+    (tmp_path / "recipe.yaml").write_text(command("scaffold", model_type)[1])
+    assert len(load_recipe(tmp_path / "recipe.yaml").plan_overrides) == 4 - len(left_whole)
+
+
+@pytest.mark.parametrize("model_type", ["starcoder2", "apertus", "granitemoe"])
+def test_a_new_family_passes_with_no_python_written(command, tmp_path, model_type):
+    code, recipe = command("scaffold", model_type)
+    assert code == 0
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    arguments = f"--hp-family {model_type} --hp-recipe recipe.yaml --hp-variant base --hp-mesh tp=2"
+    run = run_pytest(f"{arguments} --hp-check forward,backward,step,generation", cwd=tmp_path)
+    assert [case["status"] for case in run.cases] == ["passed"] * 4, run.output
+
+
+def test_the_published_schema_is_current(command):
+    assert command("schema", "--json") == (0, json.loads((ROOT / "docs/recipe.schema.json").read_text()))
