@@ -1,8 +1,8 @@
-"""Points the layout oracle at DTensor's own dispatch, and prints the first wrong answer for each call.
+"""Points the layout oracle at DTensor's own dispatch, op by op.
 
     python reports/audit_torch_rules.py RANKS [OP ...]
 
-`pytest --hp-family all --hp-check layout --hp-rules torch` judges the same examples, and shows only one.
+`pytest --hp-family all --hp-check layout --hp-rules torch` judges the same examples, but only all at once.
 """
 
 import sys
@@ -23,15 +23,8 @@ def main(ranks: int, names: list[str]) -> None:
                 continue
             report = oracle.judge(op)
             print(f"{op.name}: {len(report.wrong)} wrong in {report.examples} examples", flush=True)
-            firsts = {}
-            for example, finding in report.wrong:
-                firsts.setdefault(
-                    example and (len(example.mesh), example.with_gradients, finding.kind), finding
-                )
-            for finding in firsts.values():
-                print(
-                    *(f"    {line}" for line in finding.message.splitlines()[:3][-2:]), sep="\n", flush=True
-                )
+            for line in report.in_short():
+                print(f"    {line}", flush=True)
 
 
 if __name__ == "__main__":

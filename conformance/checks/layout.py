@@ -32,9 +32,10 @@ def run(trial: Trial) -> Any:
     # A port's own ops are in no reference, and it gave their samples to have them judged.
     ops = [op for op in oracle.ops if wanted is None or op.name in wanted or op.is_own]
     reports = _judge(trial, oracle, ops, natively)
+    new = {call for report in reports for call in report.unrecorded}
     facts = {
-        "verdicts": {call: row for report in reports for call, row in report.verdicts.items()},
-        "needless": {call: row for report in reports for call, row in report.needless.items()},
+        "verdicts": {call: row for each in reports for call, row in each.verdicts.items() if call not in new},
+        "needless": {call: row for each in reports for call, row in each.needless.items() if call not in new},
         "unjudged": oracle.unjudged,
     }
     own_first = sorted(zip(ops, reports, strict=True), key=lambda pair: not pair[0].is_own)
@@ -58,5 +59,7 @@ def _judge(trial: Trial, oracle: Oracle, ops: Sequence[Op], natively: bool) -> l
     if wrong:
         finding = oracle.smallest_finding(*wrong[0])
         others = f"\nalso wrong: {', '.join(op.name for op, _ in wrong[1:])}" if wrong[1:] else ""
+        if natively:  # nobody mends these one by one, so one run must show them all
+            others += "".join(f"\n  {line}" for _, report in wrong for line in report.in_short())
         raise Failure(finding.kind, finding.where, finding.ranks, finding.message + others)
     return reports

@@ -1,7 +1,7 @@
 """Sends an op's examples to the ranks, and makes a table of the verdicts."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -29,16 +29,33 @@ _DRAWS_AFTER_A_FAILURE = 150
 _TAPES = st.binary(min_size=sampling.TAPE_LENGTH, max_size=sampling.TAPE_LENGTH)
 # A rank may import the port first, which is no wait in a collective.
 _IMPORT_SECONDS = 120
+# Under DTensor's dispatch: the longest wait within one example, and the stalls after which a call is dropped.
+_NATIVE_WAIT_SECONDS = 10
+_STALLS_OF_A_CALL = 2
 
 
 @dataclass
 class OpReport:
-    """By call: what is accepted on one axis, and what is needlessly refused. No seed changes them."""
+    """By call: what is accepted on one axis, and what is needlessly refused. No seed changes them.
+
+    `unrecorded` are the calls that snapshots leave out. `dropped` counts examples not run after stalls.
+    """
 
     verdicts: dict[str, str] = field(default_factory=dict)
     needless: dict[str, str] = field(default_factory=dict)
     wrong: list[Wrong] = field(default_factory=list)
     examples: int = 0
+    unrecorded: set[str] = field(default_factory=set)
+    dropped: int = 0
+
+    def in_short(self) -> list[str]:
+        """The first wrong example of each sort, and what is wrong with it."""
+        firsts: dict[Any, str] = {}
+        for example, finding in self.wrong:
+            sort = example and (len(example.mesh) > 1, example.with_gradients, finding.kind)
+            lines = finding.message.splitlines()
+            firsts.setdefault(sort, ": ".join(lines[1:3]).removeprefix("example: ") if example else lines[0])
+        return [*firsts.values(), *[f"{self.dropped} examples were not run after stalls"] * bool(self.dropped)]
 
 
 class Oracle:
@@ -46,9 +63,13 @@ class Oracle:
 
     def __init__(self, pool: RankPool, port: PortSpec, seed: int, natively: bool = False, draws: int = DRAWS):
         self._pool, self._port, self._seed, self._natively, self._draws = pool, port, seed, natively, draws
+        self._stalls: Counter[str] = Counter()
+        self._dropped = 0
         self.ops, self.unjudged = self._prepare_ranks()
 
     def judge(self, op: Op) -> OpReport:
+        self._stalls.clear()
+        self._dropped = 0
         tapes: list[bytes] = []
         visit_draws(_TAPES, self._draws, f"{op.name} {self._seed}", tapes.append)
         try:
@@ -57,6 +78,7 @@ class Oracle:
             report = OpReport(examples=len(examples))
             plain, tracked = self._run_both_ways(op, examples, report.wrong)
             self._tabulate(op, examples, plain, tracked, report)
+            report.dropped = self._dropped
         except Failure as failure:  # the ranks hung or died, and the pool starts new ones
             self._prepare_ranks()
             lost = failure.finding
@@ -67,7 +89,8 @@ class Oracle:
 
     def smallest_finding(self, op: Op, report: OpReport) -> Finding:
         """The draws go out one by one, for Hypothesis to shrink."""
-        first_example, first_finding = report.wrong[0]
+        first_finding = report.wrong[0][1]
+        lost_ranks = any(example is None or each.kind in ("hang", "crash") for example, each in report.wrong)
         tried: dict[str, list[Wrong]] = {}
 
         def judge_one(tape: bytes) -> None:
@@ -82,7 +105,7 @@ class Oracle:
 
         # After a hang or a dead rank, each try would cost a new pool.
         with contextlib.suppress(Flaky, _RanksLost):
-            for count in (self._draws, _DRAWS_AFTER_A_FAILURE) if first_example else ():
+            for count in (self._draws, _DRAWS_AFTER_A_FAILURE) if not lost_ranks else ():
                 try:
                     visit_draws(_TAPES, count, f"{op.name} {self._seed}", judge_one)
                 except _Found as found:
@@ -114,14 +137,14 @@ class Oracle:
 
     def _run(self, op: Op, examples: Sequence[Example], wrong: list[Wrong]) -> list[Observation]:
         """Returns what rank 0 saw of each example."""
+        if self._natively:
+            return [self._run_natively(op, example, wrong) for example in examples]
         if not examples:
             return []
-        if self._natively and len(examples) > 1:
-            return [self._run_alone(op, example, wrong) for example in examples]
-        by_rank = self._pool.run(on_rank.observe, examples, self._natively)
+        by_rank = self._pool.run(on_rank.observe, examples, False)
         # The pool empties the journals before each call, and they hold every collective, send and receive.
         calls = {rank: journal[0] for rank, journal in enumerate(self._pool.journals()) if journal}
-        if calls and not self._natively:
+        if calls:
             known = len(wrong)
             for example in examples if len(examples) > 1 else ():  # to learn which one it was
                 self._run(op, [example], wrong)
@@ -130,15 +153,26 @@ class Oracle:
                 problem = f"the rule communicates{which}: {calls[min(calls)]}"
                 wrong.append((examples[0], finding_for(examples[0], ("structure", list(calls), problem))))
             return by_rank[0]
+        return self._compare(op, examples, by_rank, wrong)
+
+    def _compare(
+        self, op: Op, examples: Sequence[Example], by_rank: list[list[Observation]], wrong: list[Wrong]
+    ) -> list[Observation]:
         findings = self._where_known(op, findings_in, examples, by_rank, self._natively)
         wrong += [(example, finding) for example, finding in zip(examples, findings, strict=True) if finding]
         return by_rank[0]
 
-    def _run_alone(self, op: Op, example: Example, wrong: list[Wrong]) -> Observation:
-        """In a batch, a rank that raised would pair the next example's collectives with this one's."""
+    def _run_natively(self, op: Op, example: Example, wrong: list[Wrong]) -> Observation:
+        """Alone. In a batch, a rank that raised would pair the next example's collectives with this one's."""
+        if self._stalls[_caption(example)] >= _STALLS_OF_A_CALL:
+            self._dropped += 1
+            return Observation()
         try:
-            return self._run(op, [example], wrong)[0]
+            patience = min(self._pool.timeout, _NATIVE_WAIT_SECONDS)
+            by_rank = self._pool.run(on_rank.observe, [example], True, timeout=patience)
+            return self._compare(op, [example], by_rank, wrong)[0]
         except Failure as failure:
+            self._stalls[_caption(example)] += 1
             self._prepare_ranks()
             lost = failure.finding
             wrong.append((example, finding_for(example, (lost.kind, lost.ranks or (0,), lost.message))))
@@ -164,6 +198,7 @@ class Oracle:
             if is_needless:
                 needless[_caption(example)].append(_inputs(example))
         report.verdicts = {call: "; ".join(rows) for call, rows in accepted.items()}
+        report.unrecorded = {_caption(each) for each in examples if each.tabled and not each.sample.is_recorded}
         report.needless = {call: "; ".join(rows) for call, rows in needless.items()}
 
     def _where_known(self, op: Op, function: Callable[..., Result], *args: Any) -> Result:

@@ -1,5 +1,6 @@
 """What runs on a rank: the only part of the oracle that meets the rules."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -28,8 +29,12 @@ from conformance.checks.layout_oracle.examples import (
 from conformance.checks.layout_oracle.placements import placements_of, spread_of
 from conformance.checks.layout_oracle.samples import Slot
 from conformance.checks.layout_oracle.sampling import meshes_for
+from conformance.checks.layout_oracle.watchdog import cpu_limit
 from conformance.ports.loading import load_port
 from hyper_parallel.core.shard import dispatch, rule_for, ruled_functions, strict_layouts
+
+# For one example. DTensor takes milliseconds over most, and seeks a strategy for minutes over a few.
+_NATIVE_CPU_SECONDS = 4.0
 
 
 def prepare(port: PortSpec) -> tuple[list[Op], list[str]]:
@@ -56,7 +61,8 @@ def prepare(port: PortSpec) -> tuple[list[Op], list[str]]:
 
 def observe(examples: Sequence[Example], natively: bool) -> list[Observation]:
     """`natively`: through DTensor's own dispatch, for which any exception is a refusal."""
-    with warnings.catch_warnings(action="ignore"):  # of empty shards, mostly
+    limit = cpu_limit(_NATIVE_CPU_SECONDS) if natively else contextlib.nullcontext()
+    with limit, warnings.catch_warnings(action="ignore"):  # of empty shards, mostly
         return [_observe(example, natively) for example in examples]
 
 

@@ -45,7 +45,8 @@ class Sample:
         self.slots = list(_slots_in((args, kwargs)))
         self.passages: tuple[tuple[str, tuple[int, ...]], ...] = ()
         self.owner: str | None = None
-        self.has_gradients = True
+        self.has_gradients = self.has_values = self.is_recorded = True
+        self.autocast: Any = None
 
     def lets_through(self, reductions: str, *groups: Sequence[int]) -> "Sample":
         """The rule must accept each of `reductions`, such as "sum avg", pending in all tensors of a group."""
@@ -60,14 +61,24 @@ class Sample:
         """For a call that torch can't differentiate."""
         return self._with(has_gradients=False)
 
+    def without_values(self) -> "Sample":
+        """For a call that leaves its outputs' values undefined."""
+        return self._with(has_values=False)
+
+    def under_autocast(self, dtype: Any) -> "Sample":
+        return self._with(autocast=dtype)
+
+    def unrecorded(self) -> "Sample":
+        """Judged like any other and left out of snapshots, so that those already stored still match."""
+        return self._with(is_recorded=False)
+
     def arguments_with(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return _filled((self.args, self.kwargs), iter(tensors))
 
     def describe(self, op: str, tensors: Iterable[Any]) -> str:
         args, kwargs = self.arguments_with(tensors)
-        return (
-            f"{op}({', '.join([*map(repr, args), *(f'{name}={each!r}' for name, each in kwargs.items())])})"
-        )
+        listed = ", ".join([*map(repr, args), *(f"{name}={each!r}" for name, each in kwargs.items())])
+        return f"{op}({listed})" + (f" under autocast to {self.autocast}" if self.autocast else "")
 
     def _with(self, **changes: Any) -> "Sample":
         changed = copy.copy(self)
