@@ -9,13 +9,14 @@ from conformance.checks.layout_oracle import family
 from conformance.checks.layout_oracle.examples import Op
 from conformance.checks.layout_oracle.judging import OpReport, Oracle
 from conformance.driving.trial import Trial
+from conformance.families.reference import has_experts
 from conformance.families.subject import EVERY_RULE
 from conformance.findings import Failure, Skip
 
 _NAMED_IN_A_NOTE = 12
 
-# No family changes a rule, so one passing report serves them all.
-_passed: dict[tuple[Any, ...], OpReport] = {}
+# No family changes a rule, so one report serves them all.
+_reports: dict[tuple[Any, ...], OpReport] = {}
 
 
 def run(trial: Trial) -> Any:
@@ -28,6 +29,8 @@ def run(trial: Trial) -> Any:
         if finding := trial.pool.run(family.validate_recipe, case)[0]:
             raise Failure(*astuple(finding))
         wanted = trial.pool.run(family.ops_run, case)[0]
+        if has_experts(case.subject):
+            trial.notes.append("routers and routed experts are not validated: no layout rule sends tokens")
     oracle = Oracle(trial.pool, case.port, case.subject.seed, natively)
     # A port's own ops are in no reference, and it gave their samples to have them judged.
     ops = [op for op in oracle.ops if wanted is None or op.name in wanted or op.is_own]
@@ -52,9 +55,9 @@ def _judge(trial: Trial, oracle: Oracle, ops: Sequence[Op], natively: bool) -> l
     case, reports = trial.case, []
     for op in ops:
         key = (case.port, natively, case.mesh.world_size, case.subject.seed, op)
-        reports.append(_passed.get(key) or oracle.judge(op))
-        if not reports[-1].wrong:
-            _passed[key] = reports[-1]
+        reports.append(_reports.get(key) or oracle.judge(op))
+        if natively or not reports[-1].wrong:  # torch's stalls would cost every family as much again
+            _reports[key] = reports[-1]
     wrong = [(op, report) for op, report in zip(ops, reports, strict=True) if report.wrong]
     if wrong:
         finding = oracle.smallest_finding(*wrong[0])

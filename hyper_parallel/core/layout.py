@@ -12,6 +12,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 # Private, but the only way to say that a later mesh axis cuts first, as under `fully_shard` over tp.
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from hyper_parallel.core.placements import PendingExtreme
+
 __all__ = ["Layout"]
 
 UNSPLIT = "None"
@@ -148,8 +150,10 @@ class Layout:
                     raise ValueError(f"placements={placements!r}: no order of the axes gives {placement!r}")
                 earliest = int(isinstance(placement, _StridedShard) and factors[1:2] == [1])
                 axes.insert(factors.index(factor, earliest), axis)
-            # Not a subclass of Partial: those need more than a reduction to give their value.
-            elif type(placement) is Partial and placement.reduce_op in REDUCTIONS:
+            # Not torch's subclasses of Partial: those need more than a reduction to give their value.
+            elif isinstance(placement, PendingExtreme) or (
+                type(placement) is Partial and placement.reduce_op in REDUCTIONS
+            ):
                 pending[axis] = placement.reduce_op
             elif not isinstance(placement, Replicate):
                 raise ValueError(f"placements={placements!r}: {placement!r} has no layout with ndim={ndim}")

@@ -45,7 +45,8 @@ class Op:
 class Example:
     """`required`: the op needs no communication in these layouts, so its rule may not refuse.
 
-    A `tabled` one has a row in the table of verdicts.
+    A `tabled` one has a row in the table of verdicts. `then_reduced`: its outputs go through DTensor's
+    collectives before they are judged.
     """
 
     op: str
@@ -57,6 +58,7 @@ class Example:
     tabled: bool = False
     with_gradients: bool = False
     seed: int = 0
+    then_reduced: bool = False
 
     def __str__(self) -> str:
         pairs = zip(self.sample.slots, self.spreads, strict=True)

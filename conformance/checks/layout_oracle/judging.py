@@ -55,7 +55,10 @@ class OpReport:
             sort = example and (len(example.mesh) > 1, example.with_gradients, finding.kind)
             lines = finding.message.splitlines()
             firsts.setdefault(sort, ": ".join(lines[1:3]).removeprefix("example: ") if example else lines[0])
-        return [*firsts.values(), *[f"{self.dropped} examples were not run after stalls"] * bool(self.dropped)]
+        return [
+            *firsts.values(),
+            *[f"{self.dropped} examples were not run after stalls"] * bool(self.dropped),
+        ]
 
 
 class Oracle:
@@ -90,7 +93,6 @@ class Oracle:
     def smallest_finding(self, op: Op, report: OpReport) -> Finding:
         """The draws go out one by one, for Hypothesis to shrink."""
         first_finding = report.wrong[0][1]
-        lost_ranks = any(example is None or each.kind in ("hang", "crash") for example, each in report.wrong)
         tried: dict[str, list[Wrong]] = {}
 
         def judge_one(tape: bytes) -> None:
@@ -100,12 +102,14 @@ class Oracle:
                     self._run_both_ways(op, [example], tried.setdefault(str(example), []))
             except Failure:
                 raise _RanksLost from None
+            if _lost_ranks(tried[str(example)]):
+                raise _RanksLost
             if tried[str(example)]:
                 raise _Found(tried[str(example)][0][1])
 
         # After a hang or a dead rank, each try would cost a new pool.
         with contextlib.suppress(Flaky, _RanksLost):
-            for count in (self._draws, _DRAWS_AFTER_A_FAILURE) if not lost_ranks else ():
+            for count in (self._draws, _DRAWS_AFTER_A_FAILURE) if not _lost_ranks(report.wrong) else ():
                 try:
                     visit_draws(_TAPES, count, f"{op.name} {self._seed}", judge_one)
                 except _Found as found:
@@ -126,6 +130,9 @@ class Oracle:
         """Without gradients and, by number where that is accepted and right, with them."""
         plain = self._run(op, examples, wrong)
         failed = {id(example) for example, _ in wrong}
+        for example, seen in zip(examples, plain, strict=True):
+            if id(example) not in failed and _may_leave_a_nan_pending(example, seen):
+                self._run_for_values(op, replace(example, then_reduced=True), wrong)
         again = {
             number: replace(
                 example, with_gradients=True, required=example.required and not _has_extreme(seen)
@@ -138,7 +145,7 @@ class Oracle:
     def _run(self, op: Op, examples: Sequence[Example], wrong: list[Wrong]) -> list[Observation]:
         """Returns what rank 0 saw of each example."""
         if self._natively:
-            return [self._run_natively(op, example, wrong) for example in examples]
+            return [self._run_for_values(op, example, wrong) for example in examples]
         if not examples:
             return []
         by_rank = self._pool.run(on_rank.observe, examples, False)
@@ -162,14 +169,14 @@ class Oracle:
         wrong += [(example, finding) for example, finding in zip(examples, findings, strict=True) if finding]
         return by_rank[0]
 
-    def _run_natively(self, op: Op, example: Example, wrong: list[Wrong]) -> Observation:
-        """Alone. In a batch, a rank that raised would pair the next example's collectives with this one's."""
+    def _run_for_values(self, op: Op, example: Example, wrong: list[Wrong]) -> Observation:
+        """It may communicate, so it runs alone: a rank that raised would go on to the next's collectives."""
         if self._stalls[_caption(example)] >= _STALLS_OF_A_CALL:
             self._dropped += 1
             return Observation()
         try:
-            patience = min(self._pool.timeout, _NATIVE_WAIT_SECONDS)
-            by_rank = self._pool.run(on_rank.observe, [example], True, timeout=patience)
+            patience = min(self._pool.timeout, _NATIVE_WAIT_SECONDS) if self._natively else None
+            by_rank = self._pool.run(on_rank.observe, [example], self._natively, timeout=patience)
             return self._compare(op, [example], by_rank, wrong)[0]
         except Failure as failure:
             self._stalls[_caption(example)] += 1
@@ -198,7 +205,9 @@ class Oracle:
             if is_needless:
                 needless[_caption(example)].append(_inputs(example))
         report.verdicts = {call: "; ".join(rows) for call, rows in accepted.items()}
-        report.unrecorded = {_caption(each) for each in examples if each.tabled and not each.sample.is_recorded}
+        report.unrecorded = {
+            _caption(each) for each in examples if each.tabled and not each.sample.is_recorded
+        }
         report.needless = {call: "; ".join(rows) for call, rows in needless.items()}
 
     def _where_known(self, op: Op, function: Callable[..., Result], *args: Any) -> Result:
@@ -218,6 +227,10 @@ def _on_first_rank(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args) if dist.get_rank() == 0 else None
 
 
+def _lost_ranks(wrong: Sequence[Wrong]) -> bool:
+    return any(example is None or finding.kind in ("hang", "crash") for example, finding in wrong)
+
+
 def _is_differentiable(example: Example, seen: Observation) -> bool:
     return example.sample.has_gradients and any("float" in held.dtype for held in seen.tensors.values())
 
@@ -225,6 +238,16 @@ def _is_differentiable(example: Example, seen: Observation) -> bool:
 def _has_extreme(seen: Observation) -> bool:
     """The gradient of a max or min goes to whichever rank holds it, and no rank knows that alone."""
     return any({"max", "min"} & set(held.spread.places) for held in seen.tensors.values())
+
+
+def _may_leave_a_nan_pending(example: Example, seen: Observation) -> bool:
+    """The oracle's own max keeps a NaN, and the collective that a user will call may not."""
+    return (
+        len(example.mesh) == 1
+        and any(slot.values in ("special", "lone nan") for slot in example.sample.slots)
+        and not any(isinstance(spread.places[0], str) for spread in example.spreads)
+        and _has_extreme(seen)
+    )
 
 
 def _caption(example: Example) -> str:

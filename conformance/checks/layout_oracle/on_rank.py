@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -72,7 +72,8 @@ def _observe(example: Example, natively: bool) -> Observation:
     edges = {name_gradient(n): GradientEdge(each.grad_fn, 0) for n, each in enumerate(inputs) if each.grad_fn}
     try:
         try:
-            result = _call(example, inputs, natively)
+            with pieces.autocast_for(example.sample):
+                result = _call(example, inputs, natively)
         except (ValueError, NotImplementedError) as refusal:
             return Observation(refusal=str(refusal))
         return Observation(tensors=_tensors_seen(example, result, inputs, edges, natively))
@@ -102,9 +103,10 @@ def _tensors_seen(
             Spread.of(*[None] * len(example.mesh)),
         )
         outputs = [_dtensor(numbers, placements_of(everywhere, example.mesh), example.mesh, numbers)]
+    if example.then_reduced:
+        outputs = [cast(DTensor, each).redistribute(placements=[Replicate()]) for each in outputs]
     with torch.no_grad():
-        locals_ = [each.to_local() for each in inputs]
-        seen = {name_output(n): _held(each, natively, locals_) for n, each in enumerate(outputs)}
+        seen = {name_output(n): _held(each, natively, inputs) for n, each in enumerate(outputs)}
         seen |= {name_after_call(n): _held(each, natively) for n, each in enumerate(inputs)}
     tracked = {number: output for number, output in enumerate(outputs) if output.requires_grad}
     if tracked and edges:
@@ -164,7 +166,7 @@ def _incoming(example: Example, number: int, output: Any) -> DTensor:
 def _held(tensor: Any, natively: bool, inputs: Sequence[Tensor] = ()) -> Held:
     if not isinstance(tensor, DTensor):
         raise TypeError(f"a result is a {type(tensor).__name__}, not a DTensor")
-    mesh, tracked = tuple(tensor.device_mesh.shape), tensor.requires_grad
+    mesh = tuple(tensor.device_mesh.shape)
     spread = spread_of(tensor.placements, mesh)
     if spread is not None:
         local = tensor.to_local()
@@ -172,7 +174,7 @@ def _held(tensor: Any, natively: bool, inputs: Sequence[Tensor] = ()) -> Held:
         spread, local = Spread.of(*[None] * len(mesh)), tensor.full_tensor()
     else:
         raise TypeError(f"the oracle can't read the placements {tensor.placements}")
-    traits = pieces.traits_of(local, tracked, inputs) if inputs and not natively else ()
+    traits = pieces.traits_of(tensor, inputs, DTensor.to_local) if inputs and not natively else ()
     # Whichever of the two is wrong must show.
     dtypes = " holding ".join(dict.fromkeys(map(str, (tensor.dtype, local.dtype))))
     return Held(tuple(tensor.shape), spread, dtypes, tuple(local.shape), local.flatten().tolist(), traits)

@@ -4,15 +4,24 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.checks.layout_oracle.examples import Places, Spread
-from conformance.checks.layout_oracle.samples import Slot
+from conformance.checks.layout_oracle.samples import Sample, Slot
 
 SHARES_MEMORY, TRACKED = "shares memory with an input", "requires grad"
+KNOWN_VIEW = "is known to autograd as a view of an input"
+
+# Small whole numbers, in parts so large that the dtype holds them exactly and the next narrower one doesn't.
+_CANCELLING = {
+    "cancelling": (torch.float64, 2**36),
+    "cancelling float32": (torch.float32, 2**12),
+    "cancelling integer": (torch.int64, 2**55),
+}
 
 _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "sum": sum,
@@ -32,6 +41,8 @@ def coordinates(mesh: tuple[int, ...]) -> list[tuple[int, ...]]:
 def whole_input(slot: Slot, number: int, seed: int) -> Tensor:
     """Shared; don't change it."""
     generator = _generator(seed, number)
+    if slot.values in _CANCELLING:
+        return torch.randint(-2, 3, slot.shape, generator=generator).to(_CANCELLING[slot.values][0])
     match slot.values:
         case "index":
             return torch.randint(max(slot.limit, 1), slot.shape, generator=generator)
@@ -48,6 +59,8 @@ def whole_input(slot: Slot, number: int, seed: int) -> Tensor:
         case "float32":
             return _on_a_grid(_signed(slot.shape, generator)).float()
     values = _signed(slot.shape, generator)
+    if slot.values == "lone nan":  # one to a row, along a diagonal, so that each rank has some row's
+        values.view(-1)[:: (slot.shape[-1] if slot.shape else 0) + 1] = math.nan
     return values.abs() if slot.values == "positive" else values
 
 
@@ -72,9 +85,10 @@ def input_piece(
 ) -> Tensor:
     """What the rank holds. The parts of a pending reduction are unequal and of mixed sign. Shared."""
     whole, generator = whole_input(slot, number, seed), _generator(seed, 200 + number)
+    _, scale = _CANCELLING.get(slot.values, (None, 1))
     for place, count, at in zip(spread.places, mesh, coordinate, strict=True):
         if isinstance(place, str):
-            whole = _parts(whole, place, count, generator)[at]
+            whole = _parts(whole, place, count, scale, generator)[at]
     return shard_of(whole, spread, mesh, coordinate).clone(memory_format=torch.contiguous_format)
 
 
@@ -92,6 +106,10 @@ def reduce_pending(pieces: Sequence[list[float]], places: Places, mesh: tuple[in
     return list(held.values())
 
 
+def autocast_for(sample: Sample) -> AbstractContextManager[Any]:
+    return torch.autocast("cpu", sample.autocast) if sample.autocast else nullcontext()
+
+
 def outputs_of(result: Any, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     """None for a result of Python numbers. An op that returns nothing has changed its first tensor."""
     if result is None or isinstance(result, Tensor):
@@ -100,10 +118,15 @@ def outputs_of(result: Any, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     return list(result) if is_sequence and all(isinstance(each, Tensor) for each in result) else None
 
 
-def traits_of(values: Tensor, tracked: bool, inputs: Sequence[Tensor]) -> tuple[str, ...]:
+def traits_of(
+    output: Tensor, inputs: Sequence[Tensor], values_of: Callable[[Any], Tensor] = lambda whole: whole
+) -> tuple[str, ...]:
     """What later ops would notice of an output, beyond its values."""
-    shares = any(values.untyped_storage() is each.untyped_storage() for each in inputs)
-    return (SHARES_MEMORY,) * shares + (TRACKED,) * tracked
+    storage = values_of(output).untyped_storage()
+    shares = any(values_of(each).untyped_storage() is storage for each in inputs)
+    # Or else a change in place to one of the two leaves the other's gradient wrong.
+    is_known = any(output._base is each for each in inputs)
+    return (SHARES_MEMORY,) * shares + (KNOWN_VIEW,) * is_known + (TRACKED,) * output.requires_grad
 
 
 def _generator(seed: int, number: int) -> torch.Generator:
@@ -121,13 +144,15 @@ def _on_a_grid(values: Tensor) -> Tensor:
     return (values * 4096).round() / 4096
 
 
-def _parts(whole: Tensor, reduction: str, count: int, generator: torch.Generator) -> Tensor:
+def _parts(whole: Tensor, reduction: str, count: int, scale: int, generator: torch.Generator) -> Tensor:
     noise = _on_a_grid(2 * _signed((count, *whole.shape), generator))
     if reduction in ("sum", "avg"):
-        noise = noise.to(whole.dtype)
+        noise = (noise * scale).to(whole.dtype)
         noise[0] += whole * (count if reduction == "avg" else 1) - noise.sum(0)
         return noise
     distance = noise - noise.amin(0)  # 0 on the rank that holds the true value
+    if whole.is_floating_point():  # only that rank has a NaN, so an op that drops it shows
+        whole = torch.where(whole.isnan() & (distance > 0), 0, whole)
     if whole.dtype == torch.bool:
         return whole & (distance == 0) if reduction == "max" else whole | (distance > 0)
     return whole - distance.to(whole.dtype) if reduction == "max" else whole + distance.to(whole.dtype)

@@ -32,7 +32,7 @@ def spread_of(placements: tuple[Placement, ...], mesh: tuple[int, ...]) -> Sprea
     for placement in placements:
         if isinstance(placement, Shard | _StridedShard):
             places.append(placement.dim)
-        elif type(placement) is Partial and placement.reduce_op in REDUCTIONS:
+        elif isinstance(placement, Partial) and _is_a_mere_reduction(placement):
             places.append(placement.reduce_op)
         elif type(placement) is Replicate:
             places.append(None)
@@ -42,6 +42,11 @@ def spread_of(placements: tuple[Placement, ...], mesh: tuple[int, ...]) -> Sprea
     return next(
         (each for each in spreads if _factors(placements_of(each, mesh)) == _factors(placements)), None
     )
+
+
+def _is_a_mere_reduction(placement: Partial) -> bool:
+    """Torch's subclasses are sums that need more, such as a mask. One of a max or min only minds NaNs."""
+    return placement.reduce_op in (REDUCTIONS if type(placement) is Partial else ("max", "min"))
 
 
 def _factors(placements: tuple[Placement, ...]) -> list[int]:

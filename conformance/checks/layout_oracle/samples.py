@@ -7,7 +7,21 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 Option = TypeVar("Option")
-Values = Literal["signed", "positive", "coarse", "special", "float32", "integer", "bool", "index", "distinct"]
+Values = Literal[
+    "signed",
+    "positive",
+    "coarse",
+    "special",
+    "lone nan",
+    "float32",
+    "integer",
+    "bool",
+    "index",
+    "distinct",
+    "cancelling",
+    "cancelling float32",
+    "cancelling integer",
+]
 
 # Most mesh sizes leave some of these uneven, and some ranks with nothing. The first is the simplest.
 _SIZES = (1, 2, 3, 4, 5, 7, 0)

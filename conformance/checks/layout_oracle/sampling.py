@@ -130,7 +130,8 @@ def _forms_for(op: Op, sample: Sample) -> list[str]:
 
 def _places_for(slot: Slot, reductions: Sequence[str] = REDUCTIONS) -> list[Place]:
     # Integers have no average, and truth values no sum either.
-    impossible = {"bool": ("sum", "avg"), **dict.fromkeys(("integer", "index", "distinct"), ("avg",))}
+    integers = ("integer", "index", "distinct", "cancelling integer")
+    impossible = {"bool": ("sum", "avg"), **dict.fromkeys(integers, ("avg",))}
     pending = [name for name in reductions if name not in impossible.get(slot.values, ())]
     return [None, *range(len(slot.shape)), *pending]
 

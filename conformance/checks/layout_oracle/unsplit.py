@@ -64,7 +64,7 @@ class Expected:
 def run_plainly(form: str, sample: Sample, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """The outputs, and whether they stand for Python numbers."""
     args, kwargs = sample.arguments_with(inputs)
-    with warnings.catch_warnings(action="ignore"):  # of empty tensors, mostly
+    with warnings.catch_warnings(action="ignore"), pieces.autocast_for(sample):  # empty tensors warn
         result = function_of(form)(*args, **kwargs)
     outputs = pieces.outputs_of(result, inputs)
     return ([torch.tensor(result, dtype=torch.float64)], True) if outputs is None else (outputs, False)
@@ -82,7 +82,7 @@ def unsplit_results(form: str, sample: Sample, seed: int, with_gradients: bool) 
         inputs = [leaf.clone() for leaf in leaves]
         outputs, _ = run_plainly(form, sample, inputs)
     results = {
-        name_output(number): Expected(each.detach(), pieces.traits_of(each, each.requires_grad, inputs))
+        name_output(number): Expected(each.detach(), pieces.traits_of(each, inputs))
         for number, each in enumerate(outputs)
     }
     results |= {name_after_call(number): Expected(each.detach()) for number, each in enumerate(inputs)}

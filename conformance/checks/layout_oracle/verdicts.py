@@ -33,7 +33,8 @@ def finding_for(example: Example, problem: Problem) -> Finding:
     kind, ranks, text = problem
     lines = [
         f"wrong layout rule for {example.op}, on {name_ranks(ranks)}",
-        f"example: {example}{', with gradients' if example.with_gradients else ''}",
+        f"example: {example}{', with gradients' * example.with_gradients}"
+        + ", then redistributed to R" * example.then_reduced,
         text,
         LEGEND,
     ]
@@ -70,9 +71,9 @@ def _problem(example: Example, seen: Sequence[Observation], natively: bool) -> P
         if ranks := [rank for rank in everyone if name not in seen[rank].tensors]:
             return "structure", ranks, f"{name} is missing"
         held = [each.tensors[name] for each in seen]
-        problem = _in_structure(name, expected, held, example.mesh) or _in_values(
-            name, expected, held, example.mesh
-        )
+        problem = _in_structure(name, expected, held, example.mesh)
+        if example.sample.has_values or not name.startswith("output"):
+            problem = problem or _in_values(name, expected, held, example.mesh)
         if problem := problem or (None if natively else _in_traits(name, expected, held)):
             return problem
     return None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from hyper_parallel.core.shard.dtensors import shard_of, token_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Found = TypeVar("Found")
 
 _SIMPLE = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.Size})
 
@@ -52,12 +53,15 @@ def _unwrap_one(tensor: Tensor, key: list[Any], tensors: list[Tensor]) -> Tensor
     return unwrap([tensor], key, tensors)[0]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def instances_in(kind: type[Found], value: Any) -> Iterator[Found]:
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from instances_in(kind, item)
+
+
+tensors_in: Callable[[Any], Iterator[Tensor]] = functools.partial(instances_in, Tensor)
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:

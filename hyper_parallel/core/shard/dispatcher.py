@@ -11,13 +11,15 @@ from hyper_parallel.core.shard import gradients
 from hyper_parallel.core.shard.arguments import Args, Kwargs, cache_key, map_tensors, tensors_in, unwrap
 from hyper_parallel.core.shard.dtensors import shard_of, wrap
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.plans import Decision, Output, Plan, common_mesh, decide, make_plan, remember
+from hyper_parallel.core.shard.outputs import Output
+from hyper_parallel.core.shard.plans import Decision, Plan, common_mesh, decide, make_plan, remember
 from hyper_parallel.core.shard.registry import rule_for
+from hyper_parallel.core.shard.versions import watched_shard
 
 _decisions: dict[Hashable, Decision] = {}
 _plans: dict[Hashable, Plan] = {}
 
-# Set on a view and on its base. Autograd doesn't know that the two DTensors share memory.
+# Set on a view and on its base, which autograd alone would refuse only at the view's next use.
 _SHARES_MEMORY = "_hyper_parallel_shares_memory"
 # The same, where the local op had to copy, so that a write to one would not reach the other.
 _ONLY_SEEMS_SHARED = "_hyper_parallel_only_seems_shared"
@@ -104,11 +106,12 @@ def _enter(tensors: list[Tensor], plans: list[Plan]) -> list[Tensor]:
     locals_, numbers = list(tensors), []
     for number, tensor in enumerate(tensors):
         if isinstance(tensor, DTensor):
-            locals_[number] = shard_of(tensor)
             if tensor.requires_grad:
                 numbers.append(number)
+            else:
+                locals_[number] = watched_shard(tensor)
     if numbers:
-        entered = gradients.Enter.apply(plans, numbers, *[tensors[number] for number in numbers])
+        entered = gradients.enter(plans, numbers, *[tensors[number] for number in numbers])
         for number, local in zip(numbers, entered, strict=True):
             locals_[number] = local
     return locals_
@@ -129,7 +132,7 @@ def _rewrapped(args: Args, kwargs: Kwargs, tensors: list[Tensor], locals_: list[
     """The call on DTensors whose `to_local()` leads to `locals_`."""
     wrapped = [
         DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        if isinstance(like, DTensor) and like.requires_grad
+        if isinstance(like, DTensor)
         else like
         for like, local in zip(tensors, locals_, strict=True)
     ]
@@ -137,23 +140,31 @@ def _rewrapped(args: Args, kwargs: Kwargs, tensors: list[Tensor], locals_: list[
 
 
 def _wrap(local: Tensor, output: Output, plan: Plan, tensors: list[Tensor], tracked: bool) -> DTensor:
-    if not output.aliases:
+    if local.shape != output.own_shape:
+        raise RuntimeError(
+            f"{plan.rule.op_name}: its rule gives {output.layout} for a result of shape {tuple(output.shape)}"
+            f", of which this rank holds {output.own_shape}, but the local op gave {tuple(local.shape)}"
+        )
+    if output.base is None:
         if output.is_contiguous:
             local = local.contiguous()
         if plan.may_skip_a_copy and local.untyped_storage() is _storage_of(tensors[0]):
             local = local.clone()
     if tracked and local.requires_grad:
         gradients.check_differentiable(plan, tensors)
-        result = gradients.Leave.apply(local, output)
+        result = gradients.leave(local, output, tensors)
+    elif output.base is None:
+        return wrap(local, output.spec(local.dtype))
     else:
-        result = wrap(local, output.spec(local.dtype))
-    if output.is_view:
-        vars(result)[_SHARES_MEMORY] = vars(tensors[0])[_SHARES_MEMORY] = True
-    if output.aliases and (
-        _ONLY_SEEMS_SHARED in vars(tensors[0])
-        or (local.numel() and local.untyped_storage() is not _storage_of(tensors[0]))
-    ):
-        vars(result)[_ONLY_SEEMS_SHARED] = vars(tensors[0])[_ONLY_SEEMS_SHARED] = True
+        result = output.wrap_alias(local, tensors)
+    if output.base is not None:
+        base = tensors[output.base]
+        if output.is_view:
+            vars(result)[_SHARES_MEMORY] = vars(base)[_SHARES_MEMORY] = True
+        if _ONLY_SEEMS_SHARED in vars(base) or (
+            local.numel() and local.untyped_storage() is not _storage_of(base)
+        ):
+            vars(result)[_ONLY_SEEMS_SHARED] = vars(base)[_ONLY_SEEMS_SHARED] = True
     return result
 
 

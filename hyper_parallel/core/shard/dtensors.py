@@ -1,4 +1,4 @@
-"""Between DTensors, local tensors and layouts. The only file that touches DTensor's private parts.
+"""Between DTensors, local tensors and layouts. The only file that touches a DTensor's private parts.
 
 The public `from_local` and `to_local` are autograd functions, and each costs more than a whole dispatch.
 """
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from hyper_parallel.core.layout import Layout
+from hyper_parallel.core.placements import PendingExtreme
 
 # All of a DTensor but its values.
 Spec = DTensorSpec
@@ -66,12 +67,25 @@ def with_shard(like: DTensor, local: Tensor, placements: tuple[Placement, ...]) 
 def make_spec(
     mesh: DeviceMesh, layout: Layout, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
 ) -> Spec:
-    return DTensorSpec(mesh, placements_of(layout), TensorMeta(torch.Size(shape), tuple(stride), dtype))
+    placements = placements_of(layout)
+    if dtype.is_floating_point:
+        placements = tuple(
+            PendingExtreme(reduction) if reduction in ("max", "min") else placement
+            for placement, reduction in zip(placements, layout.partial, strict=True)
+        )
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), tuple(stride), dtype))
 
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:
     """Unknown to autograd. DTensor's `__init__` does nothing, slowly."""
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def wrap_in(shell: DTensor, local: Tensor, spec: Spec) -> DTensor:
+    """`wrap`, into a tensor of DTensor's class that keeps only what autograd knows of it."""
+    shell._local_tensor, shell._spec = local, spec
+    shell.data = wrap(local, spec)
+    return shell
 
 
 @functools.lru_cache(maxsize=CACHE_LIMIT)

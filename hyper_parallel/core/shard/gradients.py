@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
 from hyper_parallel.core.shard.dtensors import Spec, layout_of, make_spec, placements_of, shard_of, wrap
-from hyper_parallel.core.shard.plans import Output, Plan
+from hyper_parallel.core.shard.outputs import Output
+from hyper_parallel.core.shard.plans import Plan
+from hyper_parallel.core.shard.versions import watched_shard, wrap_with_versions_of
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Enter(torch.autograd.Function):
     def forward(ctx: Any, plans: list[Plan], numbers: list[int], *tensors: DTensor) -> tuple[Tensor, ...]:
         ctx.plans, ctx.numbers = plans, numbers
         ctx.set_materialize_grads(False)
-        return tuple([shard_of(tensor).detach() for tensor in tensors])
+        return tuple(map(watched_shard, tensors))
 
     @staticmethod
     def backward(ctx: Any, *locals_: Tensor | None) -> tuple[DTensor | None, ...]:
@@ -91,13 +93,16 @@ class Leave(torch.autograd.Function):
     """Forward: wraps a local result. Backward: redistributes a gradient that is not split as the result."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, output: Output) -> DTensor:
+    def forward(ctx: Any, local: Tensor, output: Output, tensors: list[Tensor]) -> DTensor:
         ctx.ruled_output = output
-        return wrap(local.detach(), output.spec(local.dtype))
+        if output.base is not None:
+            return output.wrap_alias(local.detach(), tensors)
+        # The op may have saved its result.
+        return wrap_with_versions_of(local, local.detach(), output.spec(local.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
-        return _local_gradient(gradient, ctx.ruled_output.layout), None
+    def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None, None]:
+        return _local_gradient(gradient, ctx.ruled_output.layout), None, None
 
 
 class Overwrite(torch.autograd.Function):
@@ -113,6 +118,11 @@ class Overwrite(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[None, Tensor, None]:
         return None, _local_gradient(gradient, ctx.ruled_output.layout), None
+
+
+# Past `Function.apply`, which spends a seventh of a call on functorch. Torch still refuses that.
+enter = super(torch.autograd.Function, Enter).apply
+leave = super(torch.autograd.Function, Leave).apply
 
 
 def _local_gradient(gradient: DTensor, layout: Layout) -> Tensor:

@@ -1,6 +1,7 @@
 """What a rule knows of a tensor argument."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.layout import Layout, is_integer
+from hyper_parallel.core.shard.arguments import instances_in
 from hyper_parallel.core.shard.errors import LayoutError
 
 
@@ -62,12 +64,7 @@ class Operand:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
-def operands_in(value: Any) -> Iterator[Operand]:
-    if isinstance(value, Operand):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from operands_in(item)
+operands_in: Callable[[Any], Iterator[Operand]] = functools.partial(instances_in, Operand)
 
 
 def normalize_dim(dim: Any, ndim: int) -> int:

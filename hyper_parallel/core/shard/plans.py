@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -12,36 +12,16 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
 from hyper_parallel.core.shard.arguments import Args, Kwargs, cache_key, map_tensors, tensors_in
-from hyper_parallel.core.shard.dtensors import CACHE_LIMIT, Spec, layout_of, make_spec
+from hyper_parallel.core.shard.dtensors import CACHE_LIMIT, layout_of
 from hyper_parallel.core.shard.errors import describe_split
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.outputs import Output, plan_output
 
 Decision = tuple[tuple[Layout, ...], Callable[..., Any]]
 Value = TypeVar("Value")
 
 # The meta tensors that went into an op and came out. Some ops take a millisecond on them.
 _wholes: dict[Hashable, tuple[list[Tensor], Any]] = {}
-
-
-@dataclass
-class Output:
-    """`aliases`: it shares memory with an input, as the unsplit op's would. Autograd knows if `is_view`."""
-
-    mesh: DeviceMesh
-    layout: Layout
-    shape: torch.Size
-    stride: tuple[int, ...]
-    is_contiguous: bool
-    aliases: bool
-    is_view: bool
-    _specs: dict[torch.dtype, Spec] = field(default_factory=dict)
-
-    def spec(self, dtype: torch.dtype) -> Spec:
-        """Only the local result knows the dtype, which autocast may change."""
-        spec = self._specs.get(dtype)
-        if spec is None:
-            spec = self._specs[dtype] = make_spec(self.mesh, self.layout, self.shape, self.stride, dtype)
-        return spec
 
 
 @dataclass
@@ -73,7 +53,9 @@ def remember(cache: dict[Hashable, Value], key: Hashable, value: Value) -> Value
 def decide(rule: DistributedOp, func: Callable[..., Any], cache_values: list[Any]) -> Decision:
     rule.check_pending(cache_values)  # also for a rule whose author never thought of them
     inferred = rule.infer_layout(cache_values)
-    return inferred[0], rule.get_expand_impl(func, inferred, cache_values) or func
+    if not isinstance(inferred[0], tuple | list) or not all(isinstance(each, Layout) for each in inferred[0]):
+        raise RuntimeError(f"{rule.op_name}: its rule gives {inferred[0]!r}, which is no tuple of layouts")
+    return tuple(inferred[0]), rule.get_expand_impl(func, inferred, cache_values) or func
 
 
 def make_plan(
@@ -94,7 +76,7 @@ def make_plan(
     wholes = inputs[:1] if in_place else list(tensors_in(result))
     if len(wholes) != len(layouts):
         raise RuntimeError(f"{rule.op_name}: its rule gives {len(layouts)} layouts for {len(wholes)} outputs")
-    outputs = [_output(mesh, layout, whole, inputs) for layout, whole in zip(layouts, wholes, strict=True)]
+    outputs = [plan_output(rule, mesh, *each, tensors, inputs) for each in zip(layouts, wholes, strict=True)]
     return Plan(
         rule,
         local_op,
@@ -138,12 +120,6 @@ def _run_whole(
 def _meta_like(tensor: Tensor, float_dtype: torch.dtype | None) -> Tensor:
     dtype = float_dtype if float_dtype and tensor.is_floating_point() else tensor.dtype
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
-
-
-def _output(mesh: DeviceMesh, layout: Layout, whole: Tensor, inputs: list[Tensor]) -> Output:
-    aliases = any(whole.untyped_storage() is each.untyped_storage() for each in inputs)
-    is_view = aliases and whole._base is not None
-    return Output(mesh, layout, whole.shape, whole.stride(), whole.is_contiguous(), aliases, is_view)
 
 
 def _check_target(rule: DistributedOp, args: Args, target: Tensor, wanted: Layout) -> None:

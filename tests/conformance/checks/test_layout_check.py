@@ -12,6 +12,16 @@ from conformance.ports.library import LibraryPort
 port = LibraryPort(str(Path(__file__).with_name("recipe.yaml")))
 """
 
+# Ranks import the port, so only these ops are left with samples.
+FEW_OPS_PORT = """
+from conformance.checks.layout_oracle.catalogue import SAMPLE_FUNCTIONS
+from conformance.ports.library import LibraryPort
+
+for name in set(SAMPLE_FUNCTIONS) - {"neg", "fill_", "item"}:
+    del SAMPLE_FUNCTIONS[name]
+port = LibraryPort()
+"""
+
 
 def test_every_rule_passes_on_2_and_4_ranks_and_matches_its_snapshot():
     run = run_pytest("--hp-family all --hp-check layout -k all-base --hp-snapshots fixtures/snapshots")
@@ -37,3 +47,17 @@ def test_a_family_fails_for_a_wrong_recipe_and_for_a_wrong_rule_that_it_runs(tmp
     assert "model.layers.0.mlp fails validation" in finding["message"]
     finding = run.only(port=rule)["finding"]
     assert (finding["kind"], finding["where"]) == ("value", "linear")
+
+
+def test_torch_s_rules_fail_with_every_wrong_op_named(tmp_path):
+    (tmp_path / "few_ops.py").write_text(FEW_OPS_PORT)
+
+    run = run_pytest(
+        "--hp-family all --hp-check layout --hp-rules torch --hp-mesh tp=2 -k all-base",
+        f"--hp-port={tmp_path}/few_ops.py:port",
+    )
+
+    finding = run.only(family="all")["finding"]
+    assert (run.code, finding["kind"], finding["where"]) == (1, "value", "fill_")
+    assert "also wrong: item\n" in finding["message"]
+    assert "fill_(<5x3 as P(sum)>, 2) on a mesh of 2: output 1, as P(sum), holds 4 " in finding["message"]

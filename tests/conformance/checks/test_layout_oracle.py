@@ -1,22 +1,28 @@
 import json
+import os
 import re
+import signal
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from conformance.cases import PortSpec
-from conformance.checks.layout_oracle import Draw, Sample, Slot, pieces, sampling
+from conformance.checks.layout_oracle import Draw, Sample, Slot, on_rank, pieces, sampling
 from conformance.checks.layout_oracle.examples import Example, Held, Observation, Op, Spread
 from conformance.checks.layout_oracle.judging import Oracle
 from conformance.checks.layout_oracle.placements import placements_of, spread_of
 from conformance.checks.layout_oracle.unsplit import unsplit_results
 from conformance.checks.layout_oracle.verdicts import findings_in
+from conformance.ports.library import LibraryPort
 from conformance.ranks.pool import RankPool
 from fixtures import faulty_rules
-from hyper_parallel.core.shard import register_rule, ruled_functions
+from hyper_parallel.core.shard import DistributedOp, dtensors, outputs, register_rule, ruled_functions
+from hyper_parallel.core.shard.dtensors import wrap
+from hyper_parallel.core.shard.ops import pending
 from tests.running import ROOT
 
 LIBRARY = PortSpec("hyper_parallel", "hyper_parallel")
@@ -50,7 +56,12 @@ FAULTS = {
     "ReducesSilently": ("sin", "the rule communicates: all_reduce"),
     "TransposeCopies": ("transpose", "output 1 shares memory with an input only unsplit"),
     "RefusesWithoutARemedy": ("softmax", "doesn't name a remedy"),
+    "MaxDropsNan": ("amax", "where the unsplit op gives nan"),
+    "MatrixNormAsASum": ("norm", r"(?s)linalg.norm.*output 1, as P\(sum\), holds"),
 }
+UNRECORDED_OPS = """
+    add add_ amax amin cpu div empty_like linear new_empty norm scaled_dot_product_attention sub sub_ to type
+"""
 NEED_FOUR_RANKS = ("BiasOnceForEachAxis", "IgnoresAxisOrder", "MaxForgetsEmptyShards")
 
 
@@ -162,6 +173,37 @@ def test_a_planted_fault_fails_whatever_is_drawn(faulty, fault):
     assert findings[0].kind in ("value", "structure")
 
 
+def remove_the_dispatcher_s_guards():
+    outputs.rounds = pending.rounds = lambda source, target: False
+    outputs.wrap_as_view_of = lambda base, local, spec: wrap(local, spec)
+    dtensors.PendingExtreme = Partial
+
+
+def test_rounded_parts_lost_nans_and_views_that_autograd_misses_are_found(launcher):
+    with closing(RankPool(launcher, 2, timeout=20)) as pool:
+        oracle = Oracle(pool, LIBRARY, seed=0, draws=1)
+        pool.run(remove_the_dispatcher_s_guards)
+        for name, problem in {
+            "linear": "under autocast.*holds",
+            "add_": "cancelling as P.*holds",
+            "div": "cancelling integer as P.*holds",
+            "to": "cancelling integer as P.*holds",
+            "amax": "then redistributed to R.*where the unsplit op gives nan",
+            "narrow": "known to autograd as a view of an input only unsplit",
+        }.items():
+            assert re.search(problem, "\n".join(report_on(oracle, name)[1].in_short())), name
+
+
+def test_the_verdicts_that_snapshots_leave_out(ranks):
+    oracle = Oracle(ranks(2), LIBRARY, seed=0, draws=1)
+    found = {}
+    for name in UNRECORDED_OPS.split():
+        _, report = report_on(oracle, name)
+        assert report.wrong == []
+        found |= {call: row for call, row in report.verdicts.items() if call in report.unrecorded}
+    assert found == json.loads(Path(__file__).with_name("test_layout_unrecorded.json").read_text())
+
+
 def test_a_failure_comes_with_a_shrunk_example(faulty):
     oracle = faulty("BiasOnEveryRank", draws=12)
     finding = oracle.smallest_finding(*report_on(oracle, "linear"))
@@ -192,6 +234,60 @@ def test_a_rule_without_samples_is_named(launcher):
 def test_a_wrong_answer_of_torch_s_own_dispatch_is_found(ranks):
     _, report = report_on(Oracle(ranks(2), LIBRARY, seed=0, natively=True, draws=1), "fill_")
     assert any(finding.kind == "value" for _, finding in report.wrong)
+
+
+def is_split(x):
+    return isinstance(x, DTensor) and x.to_local().shape != x.shape
+
+
+def spin(x):
+    while is_split(x):
+        pass
+    return x.clone()
+
+
+def abort(x):
+    if is_split(x):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x.clone()
+
+
+def leave_a_peer_waiting(x):
+    if is_split(x) and x.device_mesh.get_rank():
+        raise IndexError
+    return x.redistribute(placements=[Replicate()] * x.device_mesh.ndim) if is_split(x) else x.clone()
+
+
+def three_dimensions(draw):
+    yield Sample(draw.tensor("abc")).without_gradients()
+
+
+class StallingPort(LibraryPort):
+    """Under torch's dispatch these functions run as they are, and go wrong on every split."""
+
+    def __init__(self):
+        super().__init__()
+        on_rank._NATIVE_CPU_SECONDS = 1.0
+        self.rule_samples = dict.fromkeys((spin, abort, leave_a_peer_waiting), three_dimensions)
+        for function in self.rule_samples:
+            register_rule(DistributedOp(function.__name__), function, replace=True)
+
+
+def test_a_stall_or_an_abort_under_torch_s_dispatch_is_a_finding_and_the_run_goes_on(launcher):
+    with closing(RankPool(launcher, 2, timeout=600)) as pool:
+        oracle = Oracle(pool, PortSpec("stalling", f"{__name__}:StallingPort"), 0, natively=True, draws=1)
+        for name, kind, problem in [
+            ("spin", "hang", "no answer after 1 s of CPU time"),
+            ("abort", "crash", "ended by SIGKILL"),
+            ("leave_a_peer_waiting", "hang", "rank 1 never joined"),
+        ]:
+            op, report = report_on(oracle, name)
+            finding = oracle.smallest_finding(op, report)
+            assert (finding.kind, finding.where) == (kind, name)
+            assert f"{name}(<5x3x2 as S0>)" in finding.message
+            assert problem in finding.message
+            assert (len(report.wrong), report.dropped > 0) == (2, True)
+        assert report_on(oracle, "neg")[1].wrong == []
 
 
 def test_torch_s_own_dispatch_may_communicate(ranks):

@@ -13,6 +13,7 @@ from conformance.checks.layout_oracle.catalogue.common import (
     Samples,
     a_number,
     broadcast_from,
+    unrecorded,
 )
 from conformance.checks.layout_oracle.samples import Draw, Sample, SampleFunction, Values
 
@@ -58,14 +59,24 @@ def _rounded_division(draw: Draw) -> Samples:
     return (sample.without_gradients() for sample in _binary(draw))
 
 
+def _rounding(draw: Draw, *args: Any, values: Values = "cancelling integer") -> Sample:
+    """A call that casts its first tensor, and so would round the parts of a pending sum."""
+    return Sample(draw.tensor(draw.labels(), values), *args).without_gradients().unrecorded()
+
+
 def _div(draw: Draw, stretches: bool = False) -> Samples:
     yield from _binary(draw, groups=[[0]], stretches=stretches)
     yield Sample(draw.tensor("ab"), draw.tensor("b"), rounding_mode=draw.choice(["floor", "trunc"]))
+    if stretches:
+        yield _rounding(draw, 2)
 
 
 def _add(draw: Draw, stretches: bool = False) -> Samples:
     yield from _binary(draw, groups=[[0, 1]], stretches=stretches)
     yield Sample(draw.tensor("ab"), draw.tensor("b"), alpha=-3).lets_through(LINEAR, [0, 1])
+    # In place, the sum is narrowed. Otherwise the integers are cast.
+    wider = draw.tensor("ab", "cancelling integer" if stretches else "cancelling")
+    yield Sample(draw.tensor("ab", "float32"), wider).without_gradients().unrecorded()
 
 
 def _reflected(draw: Draw, number: float, passes: str = "") -> Samples:
@@ -112,6 +123,15 @@ def _to(draw: Draw) -> Samples:
     yield Sample(draw.tensor(labels, "float32"), torch.float64).lets_through(ANY, [0])
     yield Sample(draw.tensor(labels), dtype=draw.choice([torch.bfloat16, torch.int64, torch.float32]))
     yield Sample(draw.tensor(labels), "cpu", copy=draw.choice([False, True])).lets_through(ANY, [0])
+    yield _rounding(draw, draw.choice([torch.float32, torch.float64])).lets_through(MONOTONE, [0])
+
+
+def _type(draw: Draw) -> Samples:
+    labels = draw.labels()
+    wider = draw.choice([torch.float64, "torch.DoubleTensor"])
+    yield Sample(draw.tensor(labels, "float32"), wider).lets_through(ANY, [0])
+    yield Sample(draw.tensor(labels), dtype=draw.choice([torch.bfloat16, "torch.LongTensor"]))
+    yield _rounding(draw, torch.float32)
 
 
 def _type_as(draw: Draw) -> Samples:
@@ -125,6 +145,10 @@ def _with_number(draw: Draw, passes: str = "") -> Samples:
 
 def _new(draw: Draw, fill: tuple[float, ...] = ()) -> Samples:
     yield Sample(draw.tensor(draw.labels()), draw.tensor(draw.labels()).shape, *fill).lets_through(ANY, [0])
+
+
+def _undefined(draw: Draw, function: SampleFunction) -> Samples:
+    return (sample.without_values() for sample in function(draw))
 
 
 def _read(draw: Draw, labels: str) -> Samples:
@@ -191,6 +215,10 @@ SAMPLES: dict[str, SampleFunction] = {
     "clone contiguous detach zero_ zeros_like ones_like": partial(_unary, passes=ANY),
     "to": _to,
     "type_as": _type_as,
+    "type": unrecorded(_type),
+    "cpu": unrecorded(partial(_unary, passes=ANY)),
+    "empty_like": unrecorded(partial(_undefined, function=partial(_unary, passes=ANY))),
+    "new_empty": unrecorded(partial(_undefined, function=_new)),
     "copy_": partial(_binary, passes=ANY, groups=[[0, 1]], numbers=False),
     "fill_": _with_number,
     "full_like": partial(_with_number, passes=ANY),

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from conformance.checks.layout_oracle.catalogue.common import LINEAR, Samples, broadcast_from
 from conformance.checks.layout_oracle.samples import Draw, Sample, SampleFunction
 
@@ -23,6 +25,8 @@ def _linear(draw: Draw) -> Samples:
     x, weight = draw.tensor(draw.choice(["ai", "i", "abi"])), draw.tensor("oi")
     yield Sample(x, weight, draw.tensor("o")).lets_through(LINEAR, [0], [1])
     yield Sample(x, weight).lets_through(LINEAR, [0], [1])
+    factors = (draw.tensor(labels, "cancelling float32") for labels in ("ai", "oi"))
+    yield Sample(*factors).under_autocast(torch.bfloat16).without_gradients().unrecorded()
 
 
 def _matmul(draw: Draw) -> Samples:

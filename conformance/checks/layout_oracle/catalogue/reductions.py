@@ -35,6 +35,7 @@ def _sum(draw: Draw) -> Samples:
 def _extreme(draw: Draw, name: str) -> Samples:
     yield from _reduction(draw, splits=True, passes=name, least=1)
     yield Sample(draw.tensor("ab", draw.choice(["integer", "bool"])), 1)
+    yield Sample(draw.tensor("ab", "lone nan"), 1).lets_through(name, [0]).without_gradients().unrecorded()
 
 
 def _max_or_min(draw: Draw, name: str) -> Samples:
@@ -68,6 +69,18 @@ def _norm(draw: Draw) -> Samples:
     yield Sample(draw.tensor(labels), draw.choice([2, 3, float("inf")]), dim, draw.choice([False, True]))
     yield Sample(draw.tensor(labels.lower()), 1, dim)
     yield Sample(draw.tensor(labels.upper()))
+
+
+def _any_norm(draw: Draw) -> Samples:
+    yield from _norm(draw)
+    draw.size("m", least=1)
+    draw.size("n", least=1)
+    for of_matrices in (
+        Sample(draw.tensor("MN"), 1),
+        Sample(draw.tensor("MaN"), draw.choice([1, "fro", -1, float("inf")]), (0, 2), keepdim=True),
+    ):
+        yield of_matrices.only_for("linalg").unrecorded()
+    yield Sample(draw.tensor("m"), ord=1).only_for("linalg").unrecorded()
 
 
 def _along(draw: Draw, passes: str = "", **options: Any) -> Samples:
@@ -109,7 +122,8 @@ SAMPLES: dict[str, SampleFunction] = {
     "argmax argmin prod": partial(_reduction, splits=False, least=1, lists=False),
     "logsumexp": _logsumexp,
     "var std": _var,
-    "norm vector_norm": _norm,
+    "norm": _any_norm,
+    "vector_norm": _norm,
     "softmax log_softmax cumprod": partial(_along, dtype=torch.float64),
     "cumsum": partial(_along, passes=LINEAR),
     "normalize": partial(_along, p=1),

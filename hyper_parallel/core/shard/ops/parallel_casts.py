@@ -1,6 +1,7 @@
 """Casts, copies, tensors made in another's image, and reading values out."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
 from hyper_parallel.core.shard.arguments import Args, Kwargs, tensors_in
+from hyper_parallel.core.shard.errors import LayoutError
 from hyper_parallel.core.shard.operands import Operand
 from hyper_parallel.core.shard.ops.function_rules import FunctionRule, Verdict, rules
 from hyper_parallel.core.shard.ops.labels import along, broadcast
-from hyper_parallel.core.shard.ops.pending import selects, widens
+from hyper_parallel.core.shard.ops.pending import check_cast, selects
 
 _DEVICE_TYPES = (str, int, torch.device)
 _CASTS = {
@@ -28,7 +30,8 @@ _CASTS = {
 
 
 def _cast(dtype: torch.dtype | None, input: Operand, *, memory_format: Any = None) -> Layout:
-    return broadcast(input, selects(input) if widens(input.dtype, dtype) else [])
+    check_cast(input, dtype)
+    return broadcast(input, selects(input))
 
 
 def _to(input: Operand, *arguments: Any, **options: Any) -> Layout:
@@ -68,9 +71,48 @@ class _To(_OnTheMesh):
         )
 
 
+class _Cpu(_OnTheMesh):
+    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        return args[0].to("meta", **kwargs)
+
+    def _devices_in(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        return ["cpu"]
+
+
+def _type(input: Operand, dtype: Any = None, non_blocking: bool = False) -> Layout | Verdict:
+    """With no `dtype`, the result is the type's name."""
+    return Verdict(()) if dtype is None else _cast(_dtype_and_device(dtype)[0], input)
+
+
+def _dtype_and_device(kind: Any) -> tuple[torch.dtype | None, str | None]:
+    """Of what `Tensor.type` takes: a dtype, a class such as `torch.FloatTensor`, or that class's name."""
+    if kind is None or isinstance(kind, torch.dtype):
+        return kind, None
+    try:
+        found = operator.attrgetter(kind.removeprefix("torch."))(torch) if isinstance(kind, str) else kind
+        if found.layout == torch.strided:
+            return found.dtype, "cuda" if found.is_cuda else "cpu"
+    except AttributeError:
+        pass
+    raise LayoutError(f"dtype={kind!r} is no type of dense tensor", "pass a torch.dtype", "type")
+
+
+class _Type(_OnTheMesh):
+    def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        dtype, _ = self._target(args, kwargs)
+        return args[0].to(dtype) if dtype else ()
+
+    def _devices_in(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        _, device = self._target(args, kwargs)
+        return [device] if device else []
+
+    def _target(self, args: Args, kwargs: Kwargs) -> tuple[torch.dtype | None, str | None]:
+        return _dtype_and_device(args[1] if args[1:] else kwargs.get("dtype"))
+
+
 def _copy(input: Operand, src: Any, non_blocking: bool = False) -> Layout:
-    exact = not isinstance(src, Operand) or widens(src.dtype, input.dtype)
-    return broadcast([input.without_values(), src], selects(src) if exact else [])
+    check_cast(src, input.dtype)
+    return broadcast([input.without_values(), src], selects(src))
 
 
 def _fill(input: Operand, value: Any) -> Layout:
@@ -105,10 +147,12 @@ RULES = [
     *(FunctionRule(name, functools.partial(_cast, dtype), [Tensor]) for name, dtype in _CASTS.items()),
     *rules(functools.partial(_cast, None), "clone contiguous detach"),
     *(_To(name, _to) for name in ("to", "type_as")),
+    _Type("type", _type, [Tensor]),
+    _Cpu("cpu", functools.partial(_cast, None), [Tensor]),
     *rules(_copy, "copy_"),
     *rules(_fill, "fill_"),
     *rules(_zero, "zero_"),
-    *(_OnTheMesh(name, _like) for name in ("zeros_like", "ones_like", "full_like")),
-    *(_OnTheMesh(name, _new) for name in ("new_zeros", "new_ones", "new_full")),
+    *(_OnTheMesh(name, _like) for name in ("empty_like", "zeros_like", "ones_like", "full_like")),
+    *(_OnTheMesh(name, _new) for name in ("new_empty", "new_zeros", "new_ones", "new_full")),
     *(_Read(name, _read, [Tensor]) for name in ("item", "tolist", "__bool__", "__float__", "__int__")),
 ]

@@ -11,7 +11,7 @@ from hyper_parallel.core.shard.errors import LayoutError
 from hyper_parallel.core.shard.operands import Operand, operands_in
 from hyper_parallel.core.shard.ops.function_rules import rules
 from hyper_parallel.core.shard.ops.labels import WHOLE, Label, Labelled, aligned, follow, split_as
-from hyper_parallel.core.shard.ops.pending import linear, selects, widens
+from hyper_parallel.core.shard.ops.pending import check_cast, linear, selects, widens
 
 
 def _entries(input: Operand, index: Any) -> list[Any]:
@@ -74,6 +74,7 @@ def _setitem(input: Operand, index: Any, value: Any, accumulate: bool = False) -
     if isinstance(value, Operand):
         spanned = [WHOLE] * value.ndim + written
         inputs.append((value, spanned[len(spanned) - value.ndim :]))
+        check_cast(value, input.dtype)
         passages = passages if widens(value.dtype, input.dtype) else []
     return split_as(input, follow(inputs, labels, passages))
 

@@ -1,6 +1,6 @@
 """The base of every layout rule."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.layout import Layout
-from hyper_parallel.core.shard.arguments import Args, Kwargs, map_tensors, tensors_in
+from hyper_parallel.core.shard.arguments import Args, Kwargs, instances_in, map_tensors, tensors_in
 from hyper_parallel.core.shard.dtensors import layout_of
 from hyper_parallel.core.shard.errors import LayoutError, must_reduce
 from hyper_parallel.core.shard.operands import normalize_dim
@@ -104,7 +104,7 @@ class DistributedOp:
         return checked
 
     def check_pending(self, values: Sequence[Any], name: str = "an input") -> None:
-        for layout in _layouts_in(values):
+        for layout in instances_in(Layout, values):
             for axis, op in layout.pending.items():
                 if op not in self.sound_for:
                     error = must_reduce(name, axis, op)
@@ -123,11 +123,3 @@ def _is_op(attribute: Any) -> bool:
 
 def _to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _layouts_in(values: Sequence[Any]) -> Iterator[Layout]:
-    for value in values:
-        if isinstance(value, Layout):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from _layouts_in(value)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from hyper_parallel.core.shard.operands import Operand
 from hyper_parallel.core.shard.ops.function_rules import FunctionRule, Verdict, rules
 from hyper_parallel.core.shard.ops.labels import WHOLE, aligned, follow, whole_along
 from hyper_parallel.core.shard.ops.parallel_elementwise import maximum, minimum
-from hyper_parallel.core.shard.ops.pending import Passage, linear, widens
+from hyper_parallel.core.shard.ops.pending import Passage, check_cast, linear
 
 
 def reduced(
@@ -30,7 +31,8 @@ def reduced(
 def _sum(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Layout:
     # Parts that are bool would be added with `or`.
     leaves = None if dtype == torch.bool else "sum"
-    return reduced(input, dim, keepdim, leaves, linear(input) if widens(input.dtype, dtype) else [])
+    check_cast(input, dtype)
+    return reduced(input, dim, keepdim, leaves, linear(input))
 
 
 def _mean(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Verdict:
@@ -76,7 +78,7 @@ def _max_or_min(
     reduction: str, input: Operand, dim: Any = None, keepdim: bool = False, *, other: Any = None
 ) -> Layout | Verdict:
     if isinstance(second := dim if other is None else other, Operand):
-        return (maximum if reduction == "max" else minimum)(input, second)
+        return (maximum if reduction == "max" else minimum)(input, replace(second, name="other"))
     if dim is None:
         return _extreme(reduction, input)
     # A shard's indices are no parts of the whole's.
@@ -111,11 +113,18 @@ def _vector_norm(
     return _norm(input, ord, dim, keepdim)
 
 
+def _linalg_norm(
+    input: Operand, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Layout:
+    # Over two dimensions, the 1-norm is a matrix's: the largest of the columns' sums.
+    return _norm(input, ord if len(input.dims(dim)) == 1 else None, dim, keepdim)
+
+
 class _Norm(FunctionRule):
     def run_on_meta(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """The order changes no shape, and on meta tensors an infinite one rejects some empty inputs."""
-        orders = {name: 2 for name in ("p", "ord") if kwargs.get(name) in (math.inf, -math.inf)}
-        finite = [2 if isinstance(arg, float) and math.isinf(arg) else arg for arg in args]
+        orders = {name: 1 for name in ("p", "ord") if kwargs.get(name) in (math.inf, -math.inf)}
+        finite = [1 if isinstance(arg, float) and math.isinf(arg) else arg for arg in args]
         return super().run_on_meta(func, tuple(finite), kwargs | orders)
 
 
@@ -132,5 +141,6 @@ RULES = [
     *rules(_needs_whole, "argmax argmin logsumexp prod"),
     *rules(_var, "var std"),
     _Norm("norm", _norm),
+    _Norm("norm", _linalg_norm, [torch.linalg]),
     _Norm("vector_norm", _vector_norm, [torch.linalg]),
 ]

@@ -8,7 +8,7 @@ from hyper_parallel.core.layout import Layout
 from hyper_parallel.core.shard.operands import Operand, operands_in
 from hyper_parallel.core.shard.ops.function_rules import Verdict, rules
 from hyper_parallel.core.shard.ops.labels import WHOLE, along, follow, whole_along
-from hyper_parallel.core.shard.ops.pending import linear, selects, widens
+from hyper_parallel.core.shard.ops.pending import check_cast, linear, selects
 
 
 def _softmax(input: Operand, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Layout:
@@ -16,7 +16,8 @@ def _softmax(input: Operand, dim: int, dtype: Any = None, _stacklevel: int = 3) 
 
 
 def _cumsum(input: Operand, dim: int, *, dtype: Any = None) -> Layout:
-    return along(input, [input.dim(dim)], linear(input) if widens(input.dtype, dtype) else [])
+    check_cast(input, dtype)
+    return along(input, [input.dim(dim)], linear(input))
 
 
 def _normalize(input: Operand, p: float = 2.0, dim: Any = 1, eps: float = 0.0) -> Layout:

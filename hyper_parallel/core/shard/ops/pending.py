@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.core.shard.errors import must_reduce
+from hyper_parallel.core.shard.errors import LayoutError, must_reduce
 from hyper_parallel.core.shard.operands import Operand
+
+# Their parts can be far larger than what they add up to.
+SUMS = ("sum", "avg")
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,34 @@ def selects(*terms: Any) -> list[Passage]:
 
 
 def widens(source: torch.dtype, target: torch.dtype | None) -> bool:
-    """Parts may be cast only if that rounds none: they can be far larger than what they add up to."""
     if target is None or target == source:
         return True
     if target.is_floating_point and not source.is_floating_point:
         return not source.is_complex and target.itemsize >= 4
     return target.itemsize > source.itemsize and torch.can_cast(source, target)
+
+
+def rounds(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast loses digits of some value. Integers that wrap round still add up."""
+    if source.is_floating_point or source.is_complex:
+        return not widens(source, target)
+    if target.is_floating_point or target.is_complex:
+        return 2 ** (8 * source.itemsize) * torch.finfo(target).eps > 2
+    return False
+
+
+def must_not_round(
+    name: str, axis: str, reduction: str, source: torch.dtype, target: torch.dtype
+) -> LayoutError:
+    return must_reduce(name, axis, reduction, but=f"a cast from {source} to {target} would round each part")
+
+
+def check_cast(operand: Any, target: torch.dtype | None) -> None:
+    if not isinstance(operand, Operand) or target is None:
+        return
+    for axis, reduction in operand.layout.pending.items():
+        if not widens(operand.dtype, target) or (reduction in SUMS and rounds(operand.dtype, target)):
+            raise must_not_round(operand.name, axis, reduction, operand.dtype, target)
 
 
 def carried(operands: Sequence[Operand], passages: Sequence[Passage]) -> dict[str, tuple[str, Operand]]:

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.functional import dropout, linear, one_hot, silu
 
+from hyper_parallel import Layout
 from hyper_parallel.core.shard import DistributedOp, dispatch, register_rule
 from hyper_parallel.core.shard.registry import RULES
 
@@ -122,6 +123,35 @@ def a_user_s_rule_is_asked_once_and_never_sees_a_pending_sum():
     del RULES[double]  # other tests share these ranks
 
 
+def a_user_s_layout_must_fit_the_result():
+    def row_sums(tensor):
+        return tensor.sum(1)
+
+    class Rule(DistributedOp):
+        def infer_layout(self, cache_values):
+            return layouts, None
+
+    tp = Layout((2,), ("tp",))
+    for layouts, message in [  # noqa: B007
+        ((tp("None"),), r"this rank holds \(4,\), but the local op gave \(2,\)"),
+        ((tp("tp", "None"),), r"for a result of shape \(4,\) on"),
+        ((Layout((2,), ("dp",))("dp"),), r"for a result of shape \(4,\) on"),
+        (tp("tp"), "no tuple of layouts"),
+    ]:
+        register_rule(Rule("row_sums"), row_sums, replace=True)
+        for tracked in (False, True):
+            with pytest.raises(RuntimeError, match=f"row_sums: its rule gives .*{message}"):
+                dispatch(row_sums, spread(torch.ones(4, 3, requires_grad=tracked), ROWS))
+    del RULES[row_sums]
+
+
+def a_type_is_named_or_cast_to():
+    x = spread(torch.ones(3), ROWS)
+    assert dispatch(torch.Tensor.type, x) == "torch.FloatTensor"
+    assert dispatch(torch.Tensor.type, x, torch.LongTensor).dtype == torch.int64
+    assert dispatch(torch.Tensor.cpu, x) is dispatch(torch.Tensor.type, x, "torch.FloatTensor") is x
+
+
 def calls_that_a_rule_would_misread_are_refused():
     x = spread(torch.ones(4, 2), ROWS)
     other_ranks = DeviceMesh("cpu", [1, 0], mesh_dim_names=("tp",))
@@ -141,6 +171,9 @@ def calls_that_a_rule_would_misread_are_refused():
         (lambda: dispatch(torch.Tensor.view, x, torch.int32), "view: input is viewed as another dtype"),
         (lambda: dispatch(torch.Tensor.__getitem__, x, x > 0), "__getitem__: index is a mask"),
         (lambda: dispatch(torch.zeros_like, x, requires_grad=True), "zeros_like: requires_grad is set"),
+        (lambda: dispatch(torch.max, x, spread(torch.ones(4, 2), COLUMNS)), "max: .*dimension 0 of other"),
+        (lambda: dispatch(torch.Tensor.type, x, "torch.cuda.FloatTensor"), "type: input would leave"),
+        (lambda: dispatch(torch.Tensor.type, x, "torch.Floaty"), "type: dtype='torch.Floaty'"),
         (lambda: dispatch(one_hot, x.long()), "one_hot: .*pass num_classes"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -168,6 +201,8 @@ def a_second_derivative_is_refused():
         scatter_keeps_autograd_s_guards,
         a_cached_verdict_for_1_does_not_serve_true,
         a_user_s_rule_is_asked_once_and_never_sees_a_pending_sum,
+        a_user_s_layout_must_fit_the_result,
+        a_type_is_named_or_cast_to,
         calls_that_a_rule_would_misread_are_refused,
         whole_shapes_must_fit_even_where_the_shards_do,
         a_second_derivative_is_refused,
