@@ -1,5 +1,6 @@
 """What runs on a rank: joining the process group, and writing its collectives to the journal."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float)
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
     )
     torch.set_num_threads(1)
+    _keep_threads_from_preempting()
     _keep_journal(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     dist.init_process_group(
         "gloo",
@@ -57,6 +59,13 @@ def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float)
         world_size=world_size,
         timeout=timedelta(seconds=timeout),
     )
+
+
+def _keep_threads_from_preempting() -> None:
+    """On busy cores, gloo's threads would interrupt the sender, and double a small collective's time."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _keep_journal(journal_fd: int) -> None:
