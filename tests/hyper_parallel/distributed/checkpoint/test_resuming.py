@@ -247,3 +247,16 @@ def test_format_1_opens_in_a_plain_model_with_no_process_group(ranks, tmp_path):
             assert weight.flatten().tolist() == list(range(weight.numel()))
             assert_identical([state["exp_avg"], state["exp_avg_sq"]], [weight / 2, weight**2 / 4])
             assert state["step"] == 1
+
+
+def refuse_factored_state(folder):
+    model = split(whole_model(), "tp=2")
+    optimizer = torch.optim.Adafactor(model.parameters())
+    weight = model.lm_head.weight
+    optimizer.state[weight]["row_var"] = torch.zeros(len(weight), 1)
+    with pytest.raises(NotImplementedError, match=r"row_var of model\.embed_tokens\.weight"):
+        save_checkpoint(folder, model, optimizer)
+
+
+def test_factored_optimizer_state_is_refused(ranks, tmp_path):
+    ranks(2).run(refuse_factored_state, tmp_path)
