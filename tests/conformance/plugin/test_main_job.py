@@ -18,7 +18,7 @@ def test_every_family_passes_and_matches_its_snapshots():
     assert_all_passed(run)
     for mesh in ("tp=2", "tp=4"):
         assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
-    for mesh in ("pp=2", "dp=2", "fsdp=2", "fsdp=2,ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
+    for mesh in ("pp=2", "dp=2", "fsdp=2", "ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
         assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH
 
 
