@@ -8,6 +8,7 @@ from typing import Any
 
 from hyper_parallel.recipes.schema import Recipe
 from hyper_parallel.tools.empty_model import empty_model
+from hyper_parallel.tools.model_integration.model_folder import holds_weights
 from hyper_parallel.tools.model_integration.structure_inventory import (
     ModelInventory,
     build_model_inventory,
@@ -31,8 +32,10 @@ def inspect_folder(path: str) -> Answer:
     lines = [found["path"], f"model_type: {config.get('model_type', 'unknown')}"]
     lines += [f"  {key}: {json.dumps(value)}" for key, value in config.items() if key != "model_type"]
     lines.append(f"tensors: {len(checkpoint['keys'])}")
-    for name, count in sorted(counts.items()):
-        lines.append(f"  {name}: {count}{'' if Path(found['path'], name).is_file() else ', missing'}")
+    shards = [name for name in found["files"] if name.endswith(".safetensors") and not name.startswith(".")]
+    for name in sorted({*counts, *shards}):
+        is_whole = holds_weights(Path(found["path"], name))
+        lines.append(f"  {name}: {counts[name] if is_whole else 'missing or not whole'}")
     for name, pointer in pointers.items():
         fetched = "fetched" if pointer["payload_available"] else "not fetched"
         lines.append(f"Git-LFS pointer: {name}, for {pointer['payload_size']} bytes, {fetched}")

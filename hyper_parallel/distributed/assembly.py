@@ -7,6 +7,7 @@ from torch import nn
 from hyper_parallel.distributed.anatomy import Anatomy, anatomy_of
 from hyper_parallel.distributed.data_parallel import allowing_empty_shards, shard_model
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
+from hyper_parallel.distributed.fsdp_guards import FsdpGuards
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.parameters import check_ties, distribute_state, take_first_ranks_state
 from hyper_parallel.distributed.pipeline_parallel.relay import Relay
@@ -72,8 +73,10 @@ class Assembly:
             self.experts.shard_further(model)
             if anatomy and self._data_mesh:
                 shard_model(model, anatomy, self._data_mesh, self.experts.dealt)
+        if self._data_mesh:
+            FsdpGuards().attach(model)
         if stage:
-            model.register_forward_pre_hook(stage.ties.before_forward, prepend=True)
+            model.register_forward_pre_hook(Relay(stage).before_call, prepend=True, with_kwargs=True)
         ParallelState(topology, stage, split_logits if not stage or stage.is_last else None).attach(model)
 
     def _plan_stage(self, anatomy: Anatomy) -> Stage:

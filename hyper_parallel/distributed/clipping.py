@@ -37,8 +37,9 @@ def clip_grad_norm_(
     else:
         weights = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
         stage = stage_holding(weights)
-    if not weights:
-        raise ValueError("parameters is empty; a generator can be used only once")
+    # A stage may be frozen as a whole.
+    if not any(stage.topology.gather(len(weights), "pp") if stage else [len(weights)]):
+        raise ValueError("parameters is empty; pass the model, or a generator that has not been used")
     norm = _total_norm(weights, stage, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' norm is {norm.item()}, so they can't be clipped")
@@ -51,8 +52,9 @@ def clip_grad_norm_(
 
 def _total_norm(weights: list[Tensor], stage: Stage | None, norm_type: float) -> Tensor:
     is_max, copies = math.isinf(norm_type), set(stage.ties.copies() if stage else ())
-    wide = torch.promote_types(weights[0].dtype, torch.float32)
-    zero = torch.zeros((), dtype=wide, device=weights[0].device)
+    like = next(stage.model.parameters()) if stage else weights[0]
+    wide = torch.promote_types(like.dtype, torch.float32)
+    zero = torch.zeros((), dtype=wide, device=like.device)
     by_mesh: dict[DeviceMesh | None, list[Tensor]] = defaultdict(lambda: [zero])
     for weight in weights:
         norms = by_mesh[weight.device_mesh if isinstance(weight, DTensor) else None]
@@ -70,7 +72,7 @@ def _total_norm(weights: list[Tensor], stage: Stage | None, norm_type: float) ->
         return norm.amax() if is_max else torch.linalg.vector_norm(norm, norm_type)
 
     on_stage = [combined(norms, mesh.get_all_groups() if mesh else ()) for mesh, norms in by_mesh.items()]
-    return combined(on_stage, stage.topology.groups("pp") if stage else ())
+    return combined(on_stage or [zero], stage.topology.groups("pp") if stage else ())
 
 
 def _counts_here(weight: Tensor) -> bool:

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from hyper_parallel.distributed.batch_checks import agreed_calls
+from hyper_parallel.distributed.fsdp_guards import recover
 from hyper_parallel.distributed.local_view import summing_small_gradients_at_the_end
 from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run_pipeline
 from hyper_parallel.distributed.split_logits import has_the_usual_loss
-from hyper_parallel.distributed.split_loss import IGNORED, require_classes, targets_of
-from hyper_parallel.distributed.state import ParallelState, state_of
-from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
+from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.topology import DATA_AXES
 
 Batch = Mapping[str, Any]
@@ -43,7 +43,7 @@ def train_step(
     if label_smoothing and not has_the_usual_loss(model):
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
     topology = state.topology
-    calls, labels = _agreed_calls(model, state, [batches] if isinstance(batches, Mapping) else list(batches))
+    calls, labels = agreed_calls(model, state, [batches] if isinstance(batches, Mapping) else list(batches))
     # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
     mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
     calls = [call | {"num_items_in_batch": mean_count} for call in calls]
@@ -53,7 +53,11 @@ def train_step(
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),
     ):
-        loss = run_pipeline(state.stage, calls, schedule) if state.stage else _accumulate(model, calls)
+        try:
+            loss = run_pipeline(state.stage, calls, schedule) if state.stage else _accumulate(model, calls)
+        except Exception:
+            recover(model)
+            raise
     for group in topology.groups(*DATA_AXES):
         dist.all_reduce(loss, group=group)
     return loss / topology.size(*DATA_AXES)
@@ -76,49 +80,3 @@ def _average_over_replicas(model: nn.Module, now: bool) -> None:
     """Once a step is enough. Shards are still reduced each time, which keeps the gradients small."""
     if isinstance(model, FSDPModule):
         model.set_requires_all_reduce(now)
-
-
-def _agreed_calls(model: Any, state: ParallelState, batches: list[Any]) -> tuple[list[dict[str, Any]], int]:
-    """The calls, and the labels of all ranks. One rank's bad batch raises on all, before any gradient."""
-    calls, labels, problem = [], 0, None
-    for number, batch in enumerate(batches):
-        try:
-            call, count = _checked_call(model, state, batch)
-        except ValueError as error:
-            problem = f"batches[{number}] on rank {dist.get_rank()}: {error}"
-            break
-        calls.append(call)
-        labels += count
-    problems, lengths, counts = zip(
-        *state.topology.gather((problem, len(batches), labels), *DATA_AXES), strict=True
-    )
-    if problem := next(filter(None, problems), None):
-        raise ValueError(problem)
-    if len(set(lengths)) > 1 or not batches:
-        raise ValueError(f"batches must be equally many on all ranks, and at least one, not {list(lengths)}")
-    return calls, sum(counts)
-
-
-def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[str, Any], int]:
-    if not isinstance(batch, Mapping):
-        raise ValueError(f"it is a {type(batch).__name__}, not a dict of the model's arguments")
-    call = {"use_cache": False, **batch, "return_dict": True}
-    call |= {name: each.to(state.topology.device) for name, each in call.items() if isinstance(each, Tensor)}
-    if call.get("labels") is None:
-        call["labels"] = call.get("shift_labels")
-    tokens = call.get("inputs_embeds" if call.get("input_ids") is None else "input_ids")
-    if not isinstance(tokens, Tensor) or not isinstance(call["labels"], Tensor):
-        raise ValueError(f"it needs the tensors input_ids and labels, but has {', '.join(batch)}")
-    if call["labels"].shape != tokens.shape[:2] or call["labels"].ndim != 2 or not tokens.numel():
-        raise ValueError(
-            f"the input has shape {tuple(tokens.shape)} and labels {tuple(call['labels'].shape)}; "
-            "both must be (rows, length), and not empty"
-        )
-    vocab_size, ignored = model.config.get_text_config().vocab_size, call.get("ignore_index", IGNORED)
-    if call.get("input_ids") is not None:
-        require_known_ids(tokens, vocab_size)
-    if state.stage:
-        state.stage.check(call)
-    targets = targets_of(call["labels"], call.get("shift_labels"), ignored)
-    require_classes(targets, vocab_size, ignored)
-    return call, int((targets != ignored).sum())

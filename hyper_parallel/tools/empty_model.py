@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import transformers
 
+from hyper_parallel.recipes.spelling import nearest
+
 
 def empty_model(source: str) -> Any:
     """`source` is a folder, a config file, a `model_type` or a hub id. No code of the model's own runs."""
@@ -17,7 +19,14 @@ def empty_model(source: str) -> Any:
             place = str(path) if path.exists() else source
             config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # a config's own validation raises what it likes
-        raise ValueError(f"{source!r} is no model folder, config, model_type or hub id: {error}") from error
+        hint = (
+            nearest(source, transformers.CONFIG_MAPPING.keys())
+            if "/" not in source and not path.exists()
+            else ""
+        )
+        raise ValueError(
+            f"{source!r} is no model folder, config, model_type or hub id{hint}: {error}"
+        ) from error
     try:
         with torch.device("meta"):
             return _build(config)

@@ -25,6 +25,13 @@ class Relay:
     def attach(self) -> None:
         wrap_forward(self.stage.model, self._run)
 
+    def before_call(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Within a schedule the stages are not in step, and within one generation no weight changes."""
+        cache = kwargs.get("cache")
+        goes_on = cache is not None and not torch.is_grad_enabled() and cache.get_seq_length() > 0
+        if RECEIVED not in kwargs and not goes_on:
+            self.stage.ties.before_forward()
+
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         stage, inputs = self.stage, as_keywords(forward, args, kwargs)
         if RECEIVED in inputs:

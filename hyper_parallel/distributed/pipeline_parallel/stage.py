@@ -144,7 +144,9 @@ class Stage:
 
 
 def stage_holding(weights: Collection[Tensor]) -> Stage | None:
-    """Parameters don't say that they are one stage's share of a model."""
+    """Parameters don't say that they are one stage's share of a model. No weights fit only a sole stage."""
     wanted = set(weights)
-    built = (stage for stage in _stages if getattr(state_of(stage.model), "stage", None) is stage)
+    built = [stage for stage in _stages if getattr(state_of(stage.model), "stage", None) is stage]
+    if not wanted and len(built) == 1:
+        return built[0]
     return next((stage for stage in built if not wanted.isdisjoint(stage.model.parameters())), None)

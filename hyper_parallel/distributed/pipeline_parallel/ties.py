@@ -1,6 +1,8 @@
-"""A weight that the first stage and the last both hold. Each backward pass gives both copies the sum."""
+"""A weight that the first stage and the last both hold.
 
-from typing import Any
+Each backward pass gives both copies the sum. The first stage's values count: the copy goes by another name,
+so an optimizer may treat it otherwise.
+"""
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,7 @@ class TiedWeights:
         aliases = len(list(model.named_parameters(remove_duplicate=False))) - len(list(model.parameters()))
         if aliases != len(self.origins):
             raise NotImplementedError("pp can keep the embedding tied to the head, but no other weights tied")
+        self._trains = [model.get_parameter(name).requires_grad for name in self.origins]
         self._at_rest: list[nn.Parameter] = []
         self._is_in_backward = False
 
@@ -33,10 +36,13 @@ class TiedWeights:
         """The ones that a norm must not count."""
         return [self._model.get_parameter(name) for name in self.origins] if self._is_last else []
 
-    def before_forward(self, *_: Any) -> None:
+    def before_forward(self) -> None:
         """Runs before `fully_shard` puts gathered parameters in the place of those with the gradients."""
         originals = [self._model.get_parameter(name) for name in self.origins.values() if self._is_first]
         self._at_rest, self._is_in_backward = originals + self.copies(), False
+        for number, weight in enumerate(self._at_rest):
+            self._agree_on_freezing(number, weight)
+            self._take_the_firsts_values(local_part(weight.detach()))
 
     def before_backward(self) -> bool:
         """What has accumulated so far must enter the sum once. False if this pass has begun already."""
@@ -54,14 +60,33 @@ class TiedWeights:
                 weight.grad = torch.zeros_like(weight)
             self._add_the_other(local_part(weight.grad))
 
+    def _agree_on_freezing(self, number: int, weight: Tensor) -> None:
+        """A change under either name holds for both."""
+        changed = torch.tensor([weight.requires_grad != self._trains[number]], device=self._topology.device)
+        self._trains[number] ^= bool(changed | self._the_others(changed))
+        weight.requires_grad_(self._trains[number])
+
+    def _take_the_firsts_values(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        group = self._topology.group("pp")
+        if self._is_first:
+            dist.send(values.contiguous(), group=group, group_dst=group.size() - 1)
+            return
+        dist.recv(original := values.new_empty(values.shape), group=group, group_src=0)
+        if not values.equal(original):  # a write would spoil the backward pass of an earlier call
+            values.copy_(original)
+
     @torch.no_grad()
     def _add_the_other(self, gradient: Tensor) -> None:
-        if not gradient.numel():
-            return
-        group, sent = self._topology.group("pp"), gradient.contiguous()
+        if gradient.numel():
+            gradient += self._the_others(gradient)
+
+    def _the_others(self, own: Tensor) -> Tensor:
+        group, sent = self._topology.group("pp"), own.contiguous()
         other, peer = torch.empty_like(sent), 0 if self._is_last else group.size() - 1
         sending = dist.P2POp(dist.isend, sent, group=group, group_peer=peer)
         receiving = dist.P2POp(dist.irecv, other, group=group, group_peer=peer)
         for transfer in dist.batch_isend_irecv([sending, receiving]):
             transfer.wait()
-        gradient += other
+        return other

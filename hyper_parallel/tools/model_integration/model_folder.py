@@ -53,7 +53,7 @@ def _read_checkpoint(folder: Path, files: list[str], pointers: dict[str, Any]) -
         "weight_map": dict(sorted(weight_map.items())),
         "metadata": metadata,
         "lfs_pointers": pointers,
-        "weights_available": shards_are_known and all(_holds_weights(folder / name) for name in shards),
+        "weights_available": shards_are_known and all(holds_weights(folder / name) for name in shards),
     }
 
 
@@ -101,7 +101,7 @@ def _header_keys(path: Path) -> list[str] | None:
         return None
 
 
-def _holds_weights(path: Path) -> bool:
+def holds_weights(path: Path) -> bool:
     if path.suffix == ".safetensors":
         return bool(_header_keys(path))
     return path.is_file() and path.stat().st_size > 0 and read_lfs_pointer(path) is None

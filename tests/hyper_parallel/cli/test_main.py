@@ -34,6 +34,13 @@ def test_inspect_tells_weights_from_pointers(command):
     assert "Git-LFS pointer: model-00001-of-00002.safetensors" in text
 
 
+def test_inspect_names_a_truncated_file(command, tmp_path):
+    whole = (FOLDERS / "single_file/model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(whole[:-1])
+    code, text = command("inspect", tmp_path)
+    assert (code, "model.safetensors: missing or not whole" in text) == (1, True)
+
+
 def test_diff_classifies_what_a_switch_adds(command, tmp_path):
     for name, bias in (("plain", False), ("biased", True)):
         transformers.Qwen3Config(num_hidden_layers=1, attention_bias=bias).save_pretrained(tmp_path / name)

@@ -1,8 +1,10 @@
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel import parallelize, train_step
+from hyper_parallel import clip_grad_norm_, parallelize, train_step
 from tests.models import assert_close, assert_same_gradients, beside, labelled, mesh_of, small_model
 
 
@@ -17,6 +19,43 @@ def two_calls_and_one_backward_pass(mesh):
 @pytest.mark.parametrize(("size", "mesh"), [(2, "pp=2"), (4, "pp=2,fsdp=2")])
 def test_tied_copies_are_summed_once_at_the_end_of_a_backward_pass(ranks, size, mesh):
     ranks(size).run(two_calls_and_one_backward_pass, mesh)
+
+
+def tied_under_two_names(mesh):
+    model, reference = beside(small_model(tie_word_embeddings=True), mesh)
+    batch = labelled("unmasked")
+    for each in (model, reference):
+        decayed = [weight for name, weight in each.named_parameters() if "embed" not in name]
+        each(**batch).loss.backward()
+        torch.optim.SGD(decayed, lr=0.1, weight_decay=1).step()
+        each.zero_grad()
+    for owner, trains in (("model.embed_tokens", False), ("lm_head", True)):
+        for each in (model, reference):
+            each.get_submodule(owner).requires_grad_(trains)
+        expected = reference(**batch).loss
+        expected.backward()
+        assert_close(train_step(model, batch), expected)
+        assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(("size", "mesh"), [(2, "pp=2"), (4, "pp=2,fsdp=2")])
+def test_tied_copies_stay_one_weight_whatever_is_done_to_one_name(ranks, size, mesh):
+    ranks(size).run(tied_under_two_names, mesh)
+
+
+def norms_with_a_frozen_stage():
+    gc.collect()  # earlier tests' pipelines
+    reference = small_model().requires_grad_(False)
+    reference.lm_head.requires_grad_()
+    norms = []
+    for each in beside(reference, "pp=2"):
+        each(**labelled("unmasked")).loss.backward()
+        norms.append(clip_grad_norm_([weight for weight in each.parameters() if weight.requires_grad], 1e9))
+    assert_close(*norms)
+
+
+def test_a_stage_may_have_nothing_to_clip(ranks):
+    ranks(2).run(norms_with_a_frozen_stage)
 
 
 def layers_held(counts):

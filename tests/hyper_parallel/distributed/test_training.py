@@ -130,7 +130,7 @@ def test_a_models_own_loss_gets_whole_logits(ranks):
 
 def bad_batches(mesh):
     model, reference = beside(small_model(), mesh)
-    good, is_odd_one = labelled("unmasked"), mesh == "pp=2" or dist.get_rank() == 1
+    good, is_odd_one = labelled("unmasked"), dist.get_rank() == 1
     for bad, words in [
         (small_batch("unmasked"), "needs the tensors input_ids and labels"),
         (good | {"labels": good["labels"] + 200}, "labels holds"),
@@ -140,8 +140,11 @@ def bad_batches(mesh):
     ]:
         with pytest.raises(ValueError, match=rf"batches\[1\].*{words}"):
             train_step(model, [good, bad if is_odd_one else good])
-    with pytest.raises(ValueError, match="equally many"):
+    with pytest.raises(ValueError, match="equally many" if mesh == "fsdp=2" else "batches differ"):
         train_step(model, [] if is_odd_one else [good])
+    if mesh != "fsdp=2":
+        with pytest.raises(ValueError, match="batches differ"):
+            train_step(model, labelled("unmasked", shard=dist.get_rank()))
     with pytest.raises(ValueError, match="schedule='zero'"):
         train_step(model, good, schedule="zero")
     with pytest.raises(ValueError, match="parallelize"):
@@ -150,9 +153,49 @@ def bad_batches(mesh):
     assert_close(train_step(model, good), mean_loss(reference, [good]))
 
 
-@pytest.mark.parametrize("mesh", ["fsdp=2", "pp=2"])
+@pytest.mark.parametrize("mesh", ["fsdp=2", "pp=2", "tp=2"])
 def test_one_ranks_bad_batch_raises_on_all_and_loses_nothing(ranks, mesh):
     ranks(2).run(bad_batches, mesh)
+
+
+def worst_error_under_autocast(mesh, options):
+    reference = small_model("qwen2_moe", tie_word_embeddings=True, num_experts_per_tok=8).float().train()
+    model, _ = beside(reference, mesh, **options)
+    batches = [labelled(name) for name in ("right-padded", "packed", "unmasked")]
+    with torch.autocast("cpu", torch.bfloat16):
+        train_step(model, batches)
+    mean_loss(reference, batches)
+    pairs = [(weight.grad, reference.get_parameter(name).grad) for name, weight in model.named_parameters()]
+    pairs = [(found.full_tensor() if isinstance(found, DTensor) else found, exact) for found, exact in pairs]
+    return max(float((found - exact).norm() / exact.norm()) for found, exact in pairs if exact.ndim > 1)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"), [("dp=2", {}), ("cp=2", {}), ("pp=2", {}), ("fsdp=2", {"ep": 2})], ids=str
+)
+def test_no_batch_is_lost_under_autocast(ranks, mesh, options):
+    # bfloat16 rounds by about 0.05 here, and a lost batch is over 0.5.
+    assert max(ranks(2).run(worst_error_under_autocast, mesh, options)) < 0.15
+
+
+def inference_then_errors(mesh):
+    model, reference = beside(small_model().train(), mesh)
+    batch = labelled("unmasked")
+    with torch.inference_mode():
+        assert_close(model(batch["input_ids"]).logits, reference(batch["input_ids"]).logits)
+    with model.model.layers[0].mlp.register_full_backward_hook(lambda *_: 1 / 0):  # noqa: SIM117
+        with pytest.raises(ZeroDivisionError):
+            train_step(model, batch)
+    model.zero_grad()
+    assert_close(train_step(model, batch), mean_loss(reference, [batch]))
+    with pytest.raises(IndexError), torch.no_grad():
+        model(batch["input_ids"] + 100)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2"])
+def test_inference_mode_and_caught_errors_leave_training_right(ranks, mesh):
+    ranks(2).run(inference_then_errors, mesh)
 
 
 def losses_in_mixed_precision(mesh, options):
