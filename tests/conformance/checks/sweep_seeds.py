@@ -1,6 +1,7 @@
 """Counts false alarms: every correct port in fixtures/ports, over many seeds. Too slow for the test suite.
 
-Run it as `python -m tests.conformance.checks.sweep_seeds [DTYPE=SEEDS ...]`. Each seed takes another variant.
+Run it as `python -m tests.conformance.checks.sweep_seeds [DTYPE=FIRST-LAST ...]`; with no argument, it runs
+all of `SEEDS`. Each seed takes another variant, the same in a part of the sweep as in the whole.
 """
 
 import sys
@@ -11,12 +12,15 @@ from conformance.families.catalogue import FAMILIES
 from tests.conformance.checks.planted import CORRECT
 from tests.running import port
 
+SEEDS = {"float64": range(20), "float32": range(5), "bfloat16": range(5)}
+FIRST_VARIANT = {"bfloat16": 1, "float32": 6, "float64": 11}
 
-def statuses(name, setup, dtype, seed, turn):
+
+def statuses(name, setup, dtype, seed):
     _, family, _, mesh = setup.split()
     variants = [variant.name for variant in FAMILIES[family].variants]
-    while True:
-        variant = variants[turn % len(variants)]
+    first = (FIRST_VARIANT[dtype] + seed) % len(variants)
+    for variant in variants[first:] + variants[:first]:
         try:
             cases = conformance.assert_conforms(
                 port(name), family, mesh=mesh, variants=variant, dtype=dtype, seed=seed
@@ -25,24 +29,31 @@ def statuses(name, setup, dtype, seed, turn):
             if "the first was refused" not in str(error):
                 print(error, flush=True)
                 return ["failed"]
-            turn += 1
         else:
             return [case["status"] for case in cases if case["check"] != "checkpoint" or not case["reason"]]
+    print(f"{name} refuses every variant", flush=True)
+    return ["failed"]
+
+
+def parse(part):
+    dtype, _, seeds = part.partition("=")
+    first, _, last = seeds.partition("-")
+    return dtype, range(int(first), int(last or first) + 1)
 
 
 def main(plan):
-    turn, failures = 0, 0
-    for dtype, seeds in (entry.split("=") for entry in plan):
-        counts = Counter()
-        for seed in range(int(seeds)):
-            turn += 1
+    total = Counter()
+    for dtype, seeds in plan:
+        for seed in seeds:
+            counts = Counter()
             for setup, names in CORRECT.items():
                 for name in names:
-                    counts.update(statuses(name, setup, dtype, seed, turn))
-            print(f"{dtype}, {seed + 1} seeds: {dict(counts)}", flush=True)
-        failures += counts["failed"]
-    return failures > 0
+                    counts.update(statuses(name, setup, dtype, seed))
+            print(f"{dtype}, seed {seed}: {dict(counts)}", flush=True)
+            total += counts
+    print(f"in all: {dict(total)}")
+    return total["failed"] > 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["bfloat16=5", "float32=5", "float64=20"]))
+    sys.exit(main([parse(part) for part in sys.argv[1:]] or SEEDS.items()))
