@@ -60,6 +60,14 @@ def norm_weight_for_all_heads():
     assert logits_error(*load("cohere", TP, {"use_qk_norm": False})) < WRONG
 
 
+def queries_left_whole():
+    fields = {"num_key_value_heads": 8, "kv_lora_rank": 20, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+    fields |= {"v_head_dim": 16, "moe_intermediate_size": 24, "n_routed_experts": 8, "q_lora_rank": None}
+    show(raises("must match the size", logits_error, *load("glm4_moe_lite", TP, fields)))
+    split_too = _tp_with({"self_attn.q_proj": "colwise"})
+    assert not wrong_gradients(*load("glm4_moe_lite", split_too, fields))
+
+
 def mask_for_all_heads():
     show(raises("must match the size", logits_error, *load("doge", TP, {})))
     gathered = {f"self_attn.{name}_proj": "colwise_gather_output" for name in "qkv"}
@@ -84,3 +92,14 @@ def view_changed_in_place():
     for layer in split.model.layers:
         layer.feed_forward.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
     assert not wrong_gradients(whole, split)
+
+
+def projections_clamped_in_place():
+    for model_type, fields in (("olmo", {}), ("olmoe", {"num_experts": 8, "num_experts_per_tok": 2})):
+        whole, split = load(model_type, TP, fields | {"clip_qkv": 0.75})
+        assert logits_error(whole, split) < WRONG
+        show(raises("is a view and is being modified inplace", wrong_gradients, whole, split))
+        for name, module in split.named_modules():
+            if name.endswith(("q_proj", "k_proj", "v_proj")):
+                module.register_forward_hook(lambda module, inputs, output: output.clone())
+        assert not wrong_gradients(whole, split)

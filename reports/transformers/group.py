@@ -44,9 +44,11 @@ CAUSES = [
     Cause("head_norm_gradient_not_summed", "a reduction is missing", "glm4_moe", "use_qk_norm"),
     Cause("queries_meet_wrong_kv_heads", "must match the size", "minicpm5_moe", r"num_\w+_heads(_6)?"),
     Cause("norm_weight_for_all_heads", "must match the size", "cohere", "use_qk_norm"),
+    Cause("queries_left_whole", "must match the size", "glm4_moe_lite", "q_lora_rank"),
     Cause("mask_for_all_heads", r"must match the size.*\nin \S+self_attn\n", "doge"),
     Cause("sparsity_from_local_statistics", r"^first (divergence: \S+\.mlp,|wrong update)", "gemma3n_text"),
     Cause("view_changed_in_place", "is a view and is being modified inplace", "llama4(_text)?"),
+    Cause("projections_clamped_in_place", "is a view and is being modified inplace", "olmoe?", "clip_qkv"),
     Cause("sharded_before_chunk", _WRONG_VALUES, "hrm_text", mesh=".*"),
     Cause(
         "sharded_before_concatenate",
@@ -67,25 +69,12 @@ CAUSES = [
 ]
 
 
-def cause_of(case: dict, cases: dict[str, dict], repaired: dict[str, dict]) -> str | None:
+def cause_of(case: dict, repaired: dict[str, dict]) -> str | None:
     name = next((cause.name for cause in CAUSES if cause.explains(case)), None)
-    if name == _ACCUMULATION and not _hides_nothing(case, cases, repaired):
+    # That fault hides later ones, so it explains a case only if the repaired port has run it too.
+    if name == _ACCUMULATION and repaired.get(_key(case), case) is case:
         return None
     return name
-
-
-def _hides_nothing(case: dict, cases: dict[str, dict], repaired: dict[str, dict]) -> bool:
-    """The repaired port passes this case, or else passes `base`, in which as many gradients are wrong."""
-    if twin := repaired.get(_key(case)):
-        return twin["status"] == "passed"
-    base = _key(case | {"variant": "base", "mesh": "tp=2"})
-    if base not in cases or repaired.get(base, {}).get("status") != "passed":
-        return False
-    return _wrong_gradients(case) == _wrong_gradients(cases[base])
-
-
-def _wrong_gradients(case: dict) -> list[str]:
-    return re.findall(r"(\d+) of \d+ gradients are wrong", (case["finding"] or {}).get("message", ""))
 
 
 def _key(case: dict) -> str:
@@ -113,11 +102,11 @@ def main(paths: list[str]) -> int:
             print(f"{path} is of a run that didn't finish")
         for case in report["cases"]:
             (repaired if case["port"].endswith(_REPAIRED_PORT) else cases)[_key(case)] = case
-    _print_counts(list(cases.values()))
+    _print_counts(list((repaired | cases).values()))
     by_cause = defaultdict(list)
     for case in (*cases.values(), *repaired.values()):
         if case["finding"]:
-            by_cause[cause_of(case, cases, repaired)].append(case)
+            by_cause[cause_of(case, repaired)].append(case)
     unexplained = by_cause.pop(None, [])
     for name, failures in by_cause.items():
         types = sorted({case["family"] for case in failures})
