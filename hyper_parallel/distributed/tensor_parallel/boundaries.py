@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core.collectives import fan_out, join_shards, share_shards, sum_over_group, sum_to_shards
 from hyper_parallel.core.cuts import padded
-from hyper_parallel.distributed.wrapping import Forward, as_keywords, wrap_forward
+from hyper_parallel.distributed.wrapping import Forward, as_keywords
 
 
 def require_known_ids(ids: Tensor, vocab_size: int) -> None:
@@ -30,7 +31,8 @@ class EnterBlock:
 
     def attach(self, module: nn.Module) -> None:
         # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
-        wrap_forward(module, self._enter)
+        # Not `wrap_forward` either: users' inventory snapshots hold the signature that this gives.
+        vars(module)["forward"] = partial(self._enter, module.forward)
 
     def _enter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.by_tokens:

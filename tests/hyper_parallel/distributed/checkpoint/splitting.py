@@ -2,9 +2,9 @@
 
 import torch
 
-from hyper_parallel import build_mesh, parallelize
+from hyper_parallel import parallelize
 from hyper_parallel.distributed.parameters import local_part
-from tests.models import small_model
+from tests.models import mesh_of, small_model
 
 # Nothing here divides by 2 or 4, and 3 experts leave one of 4 ranks with none.
 ODD = {"vocab_size": 97, "intermediate_size": 83, "num_hidden_layers": 3, "tie_word_embeddings": True}
@@ -19,7 +19,7 @@ def mesh_and_options(text):
     """From "fsdp=2,tp=2 ep=2" or "pp=2 pp_layers=1+2"."""
     spec, *rest = text.split()
     options = {name: list(map(int, value.split("+"))) for name, value in (each.split("=") for each in rest)}
-    return build_mesh(spec), {name: each if len(each) > 1 else each[0] for name, each in options.items()}
+    return mesh_of(spec), {name: each if len(each) > 1 else each[0] for name, each in options.items()}
 
 
 def split(model, text):
