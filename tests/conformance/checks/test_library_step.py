@@ -28,7 +28,8 @@ def test_faults_in_the_librarys_own_step_are_caught(tmp_path):
         "--hp-port ports.py:DropsTheSmoothing --hp-port ports.py:AveragesTheBatchesMeans",
         cwd=tmp_path,
     )
-    in_loss, in_gradients = (case["finding"] for case in run.cases)
+    in_loss = run.only(port="ports.py:DropsTheSmoothing")["finding"]
+    in_gradients = run.only(port="ports.py:AveragesTheBatchesMeans")["finding"]
     assert in_loss["where"] == "loss"
     assert "hyper_parallel.train_step" in in_loss["message"]
     assert "first wrong gradient" in in_gradients["message"]
