@@ -14,7 +14,7 @@ def assert_all_passed(run):
 
 
 def test_every_family_passes_and_matches_its_snapshots():
-    run = run_pytest("--hp-family qwen,llama --hp-snapshots fixtures/snapshots")
+    run = run_pytest("--hp-family qwen,llama --hp-snapshots fixtures/snapshots -n 2")
     assert_all_passed(run)
     for mesh in ("tp=2", "tp=4"):
         assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
