@@ -38,7 +38,8 @@ def run(family: str, arguments: list[str]) -> int:
     fields = dict(_HARD)
     for variant in FAMILIES[family].variants:
         fields |= _ODD_EXPERTS if variant.name == "num_experts" else {}
-        fields |= dict(variant.fields) if variant.name == "use_sliding_window" else {}
+        if variant.name == "use_sliding_window":
+            fields |= {name: json.loads(text) for name, text in variant.fields}
     config = [f"--hp-config={name}={json.dumps(value)}" for name, value in fields.items()]
     return pytest.main([f"--hp-family={family}", "--hp-variant=sequence_length", *config, *arguments])
 
