@@ -18,6 +18,7 @@ CHECKS = (
 )
 LIBRARY_PORT = "hyper_parallel"
 TRANSFORMERS_PORT = "transformers"
+GENERATED_PORT = "generated"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from conformance.compare.bounds import Expected, working_dtype
 from conformance.driving.routing import Routing
+from conformance.families.copying import Copier
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.families.weights import cast_weights, draw, seeded, weights_of
@@ -44,7 +45,8 @@ def _results_of(subject: Subject) -> dict[Hashable, Any]:
 
 
 def exact_reference(subject: Subject) -> nn.Module:
-    return cast_weights(build_reference(subject), getattr(torch, subject.widest_dtype))
+    dtype = getattr(torch, subject.widest_dtype)
+    return _copy_of(subject, "exact", lambda: cast_weights(build_reference(subject), dtype))
 
 
 def expect(
@@ -72,12 +74,21 @@ def _rounded_references(subject: Subject, dtype: torch.dtype) -> Iterator[nn.Mod
     """One that computes in `dtype`, then some whose weights each moved as rounding to `dtype` could."""
     is_exact = dtype == getattr(torch, subject.widest_dtype)
     if not is_exact:
-        yield cast_weights(build_reference(subject), dtype)
+        yield _copy_of(subject, dtype, lambda: cast_weights(build_reference(subject), dtype))
     # Weights that are stored in `dtype` move only by a whole step.
     step = torch.finfo(dtype).eps * (1 if is_exact else 0.5)
     for probe in range(_NUDGED_PROBES + is_exact):
-        model = exact_reference(subject)
-        generator = seeded(subject.seed, "probe", probe)
-        for weight in weights_of(model).values():
-            weight.data.addcmul_(weight.data, draw(weight.shape, generator).to(weight.dtype), value=step)
-        yield model
+        yield _copy_of(subject, probe, functools.partial(_nudged, subject, probe, step))
+
+
+def _nudged(subject: Subject, probe: int, step: float) -> nn.Module:
+    model, generator = exact_reference(subject), seeded(subject.seed, "probe", probe)
+    for weight in weights_of(model).values():
+        weight.data.addcmul_(weight.data, draw(weight.shape, generator).to(weight.dtype), value=step)
+    return model
+
+
+def _copy_of(subject: Subject, key: Hashable, build: Callable[[], nn.Module]) -> nn.Module:
+    if subject.checkpoint or subject.family.reference_builder:
+        return build()
+    return remembered(subject, ("model", key), lambda: Copier(build())).copy()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from conformance.compare.shard_map import Piece, find_pieces
 from conformance.driving import local_state
+from conformance.driving.expectations import remembered
 from conformance.driving.local_state import LocalTensor
 from conformance.driving.trial import Trial
 from conformance.families.reference import build_reference
@@ -35,7 +36,10 @@ class Holdings:
 
 def build_and_map(trial: Trial) -> Holdings:
     """Builds the port. Fails unless all of the reference is in it, since the rest would go unjudged."""
-    numbers = trial.pool.run(local_state.element_numbers, trial.case)
+    case = trial.case
+    numbers = remembered(
+        case.subject, (case.port, case.mesh), lambda: trial.pool.run(local_state.element_numbers, case)
+    )
     trial.build_port()
     by_rank = trial.pool.run(local_state.local_tensors)
     reference = build_reference(trial.case.subject)
@@ -44,7 +48,7 @@ def build_and_map(trial: Trial) -> Holdings:
     on_meta = defaultdict(list)
     for rank, tensors in enumerate(by_rank):
         for name, local in tensors.items():
-            own_numbers = numbers[rank].pop(name, None)
+            own_numbers = numbers[rank].get(name)
             if local.values is None:
                 on_meta[name].append(rank)
             elif own_numbers is not None and own_numbers.numel() == local.values.numel():

@@ -32,20 +32,22 @@ def in_float32(subject: Subject) -> Subject:
 @functools.lru_cache(maxsize=1)
 def runnable(subject: Subject) -> Subject:
     """Eager attention rounds float64's lowest number to -inf, so that left padding gives NaN."""
-    if not _is_finite(subject):
+    if (first := _finite_probe(subject)) is None:
         subject = replace(in_float32(subject), widest_dtype="float32")
-    first, second = (_probe(subject) for _ in range(2))
+        first = _probe(subject)
+    second = _probe(subject)
     if any(not a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(first, second, strict=True)):
         # The bounds would take that for rounding, and let faults pass.
         raise Skip("two runs of the reference differ: it, or its batch, draws from the global random state")
     return subject
 
 
-def _is_finite(subject: Subject) -> bool:
+def _finite_probe(subject: Subject) -> list[torch.Tensor] | None:
     try:
-        return all(tensor.isfinite().all() for tensor in _probe(subject))
+        found = _probe(subject)
     except RuntimeError:  # an op with no float64 kernel, or one that meets a float32 constant
-        return False
+        return None
+    return found if all(tensor.isfinite().all() for tensor in found) else None
 
 
 @torch.no_grad()

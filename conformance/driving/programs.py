@@ -64,11 +64,11 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
             found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
             if name.startswith(program.optional):
                 found = {rank: tensor for rank, tensor in found.items() if tensor is not None or not is_piped}
-            if name.startswith(program.optional) and all(tensor is None for tensor in found.values()):
-                trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
-            else:
-                compare_output(name, found, expected.tensors[shard, name], program.title)
-                trial.relies_on(expected.tensors[shard, name])
+                if all(tensor is None for tensor in found.values()):
+                    trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
+                    continue
+            compare_output(name, found, expected.tensors[shard, name], program.title)
+            trial.relies_on(expected.tensors[shard, name])
 
     try:
         compare_outputs(of_backward_pass=False)

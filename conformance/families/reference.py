@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 from transformers import modeling_rope_utils
 
+from conformance.families.copying import Copier
 from conformance.families.subject import Fields, Subject
 from conformance.families.weights import cast_weights, randomise
 from conformance.importing import load_object
@@ -45,8 +46,10 @@ def reference_config(subject: Subject) -> Any:
 
 def build_reference(subject: Subject) -> nn.Module:
     """A private copy, in the subject's dtype."""
-    if not subject.checkpoint:
+    if subject.family.reference_builder:  # which need not pickle
         return copy.deepcopy(_small_reference(subject))
+    if not subject.checkpoint:
+        return _copier(subject).copy()
     config = copy.deepcopy(reference_config(subject))
     model, loaded = _auto_class(subject).from_pretrained(
         subject.checkpoint, config=config, dtype=subject.dtype, output_loading_info=True, **_EXPERTS
@@ -56,6 +59,7 @@ def build_reference(subject: Subject) -> nn.Module:
     return model
 
 
+@functools.lru_cache(maxsize=1)
 def count_weights(subject: Subject) -> int:
     if subject.family.reference_builder:  # a user's code need not run on the meta device
         return sum(weight.numel() for weight in _small_reference(subject).parameters())
@@ -63,6 +67,7 @@ def count_weights(subject: Subject) -> int:
         return sum(weight.numel() for weight in _from_config(subject).parameters())
 
 
+@functools.lru_cache(maxsize=1)
 def has_experts(subject: Subject) -> bool:
     fields = reference_config(subject).get_text_config().to_dict()
     return any(
@@ -93,6 +98,11 @@ def _small_reference(subject: Subject) -> nn.Module:
         model = _from_config(subject)
     randomise(model, subject.seed)
     return cast_weights(model, getattr(torch, subject.dtype)).eval()
+
+
+@functools.lru_cache(maxsize=1)
+def _copier(subject: Subject) -> Copier:
+    return Copier(_small_reference(subject))
 
 
 def _from_config(subject: Subject) -> nn.Module:

@@ -27,7 +27,7 @@ PORT = Option(
     "--hp-port",
     "hp_ports",
     "SPEC",
-    "hyper_parallel (default), transformers, package.module:name or file.py:name",
+    "hyper_parallel (default), generated, transformers, package.module:name or file.py:name",
     True,
 )
 MESH = Option("--hp-mesh", "hp_meshes", "MESH", "a mesh such as tp=2 (default: the family's own)", True)
@@ -37,7 +37,7 @@ CONFIG = Option(
     "--hp-config", "hp_config", "KEY=VALUE", "set a config field to a JSON value in every variant", True
 )
 MODEL = Option("--hp-model", "hp_model", "PATH_OR_ID", "a real checkpoint in place of the small configs")
-RECIPE = Option("--hp-recipe", "hp_recipe", "FILE", "a recipe for the hyper_parallel port")
+RECIPE = Option("--hp-recipe", "hp_recipe", "FILE", "a recipe for the hyper_parallel and generated ports")
 LEVEL = Option("--hp-level", "hp_level", "LEVEL", "quick (default), or full: every variant on every mesh")
 DTYPE = Option("--hp-dtype", "hp_dtype", "DTYPE", "float64 (default), float32 or bfloat16")
 SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and drawn examples (default: 0)")

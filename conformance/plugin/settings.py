@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import pytest
 
-from conformance.cases import CHECKS, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
+from conformance.cases import CHECKS, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Variant
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin import options
@@ -96,7 +96,8 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
     recipes = [port.recipe for port in settings.ports if port.recipe]
     if options.RECIPE in request.typed and not recipes:
         raise options.RECIPE.error(
-            request.values(options.RECIPE)[-1], f"only the {LIBRARY_PORT} port takes a recipe"
+            request.values(options.RECIPE)[-1],
+            f"only the {LIBRARY_PORT} port takes a recipe, and {GENERATED_PORT}",
         )
     for recipe in recipes:
         if problem := judge.ask("conformance.enquiries:recipe_problem", recipe):
@@ -182,7 +183,7 @@ def _folder(request: Request, option: Option) -> Path | None:
 
 
 def _port(request: Request, text: str) -> PortSpec:
-    if text == LIBRARY_PORT:
+    if text in (LIBRARY_PORT, GENERATED_PORT):
         recipe = request.value(options.RECIPE)
         if recipe and not request.path(options.RECIPE, recipe).is_file():
             raise options.RECIPE.error(recipe, "there is no such file")
@@ -192,7 +193,8 @@ def _port(request: Request, text: str) -> PortSpec:
     source, _, name = text.rpartition(":")
     if not source or not name:
         raise options.PORT.error(
-            text, f"write {LIBRARY_PORT}, {TRANSFORMERS_PORT}, package.module:name or path/file.py:name"
+            text,
+            f"write {LIBRARY_PORT}, {GENERATED_PORT}, {TRANSFORMERS_PORT}, package.module:name or path/file.py:name",
         )
     if source.endswith(".py"):
         if not (path := request.path(options.PORT, source)).is_file():

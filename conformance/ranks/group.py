@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conformance.ranks import whereabouts
+from conformance.ranks import tensor_pickling, whereabouts
 from conformance.ranks.journal import Call
 
 # torch has no public hook on collectives. These c10d operators lie under all of them, DDP's included.
@@ -50,6 +50,7 @@ def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float)
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
     )
     torch.set_num_threads(1)
+    tensor_pickling.use_for_messages()
     _keep_threads_from_preempting()
     _keep_journal(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     dist.init_process_group(

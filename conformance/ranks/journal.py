@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from conformance.findings import name_ranks
@@ -23,7 +23,7 @@ class Call:
     place: Place
 
     def to_line(self) -> bytes:
-        return json.dumps(astuple(self)).encode() + b"\n"
+        return json.dumps([*vars(self).values()]).encode() + b"\n"
 
     def __str__(self) -> str:
         return (
@@ -43,7 +43,8 @@ class Disagreement:
 
 def read_journal(path: Path) -> list[Call]:
     *whole_lines, _ = path.read_bytes().split(b"\n")
-    return [Call(*call[:5], Place(*call[5])) for call in map(json.loads, whole_lines)]  # type: ignore[call-arg]
+    calls = json.loads(b"[%b]" % b",".join(whole_lines))
+    return [Call(*call[:5], Place(*call[5])) for call in calls]  # type: ignore[call-arg]
 
 
 def find_disagreement(journals: list[list[Call]]) -> Disagreement | None:

@@ -6,7 +6,7 @@ from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 from conformance.findings import Failure
-from conformance.ranks import group
+from conformance.ranks import group, tensor_pickling
 from conformance.ranks.diagnosis import explain_errors, explain_hang
 from conformance.ranks.journal import POINT_TO_POINT, Call, find_disagreement, read_journal
 from conformance.ranks.launcher import Launcher
@@ -57,6 +57,7 @@ class RankPool:
         self._workers = []
 
     def _start(self) -> None:
+        tensor_pickling.use_for_messages()
         self._workers = [self._launcher.launch() for _ in range(self.world_size)]
         store = self._workers[0].files.path("store")
         # Ours must expire first: gloo's own timeout names the rank that waited, not the one at fault.
@@ -71,7 +72,8 @@ class RankPool:
 
     def _exchange(self, requests: list[bytes], timeout: float) -> list[Any]:
         for worker, request in zip(self._workers, requests, strict=True):
-            worker.files.path("calls").write_bytes(b"")
+            if not (journal := worker.files.path("calls")).exists() or journal.stat().st_size:
+                journal.write_bytes(b"")
             worker.send(request)
         replies = self._await_replies(timeout)
         disagreement = find_disagreement(self.journals())

@@ -1,7 +1,9 @@
 """One process that runs the functions sent to it, and its owner's handle on it. Free of torch."""
 
 import contextlib
+import copyreg
 import faulthandler
+import io
 import os
 import pickle
 import signal
@@ -17,6 +19,8 @@ from typing import Any
 from conformance.findings import Failure, Refusal, Skip
 from conformance.ranks import whereabouts
 
+# Cheaper ways to pickle some types, for messages only.
+REDUCERS: dict[type, Callable[[Any], Any]] = {}
 _OUTPUT_LIMIT_BYTES = 8000
 _HARNESS_FOLDER = str(Path(__file__).parents[1])
 
@@ -116,7 +120,14 @@ class Worker:
 
 def encode_request(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     # Plain pickle: the connection's own would move tensors to shared memory.
-    return pickle.dumps((function, args))
+    return _encoded((function, args))
+
+
+def _encoded(message: Any) -> bytes:
+    pickler = pickle.Pickler(written := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | REDUCERS
+    pickler.dump(message)
+    return written.getvalue()
 
 
 def is_harness_file(filename: str) -> bool:
@@ -126,7 +137,7 @@ def is_harness_file(filename: str) -> bool:
 def _answer(request: bytes) -> bytes:
     try:
         function, args = pickle.loads(request)
-        return pickle.dumps(Returned(function(*args)))
+        return _encoded(Returned(function(*args)))
     except BaseException as error:  # a port may call sys.exit
         raised_at = time.monotonic()
         verdict = error if isinstance(error, Failure | Refusal | Skip) else None

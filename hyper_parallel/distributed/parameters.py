@@ -14,6 +14,7 @@ from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.local_view import LocalView, Use
 from hyper_parallel.distributed.topology import Topology
 
+_PARCEL = 2**20
 WHOLE = Use()
 SHARED_WORK = Use(partial_gradient=True)
 
@@ -47,13 +48,28 @@ def check_ties(model: nn.Module, uses: Uses) -> None:
 
 @torch.no_grad()
 def take_first_ranks_state(model: nn.Module, topology: Topology) -> None:
-    """One tensor at a time, so that a model too large for the device can wait on the CPU."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.is_meta:
-            staged = tensor.detach().to(topology.device).contiguous()
-            topology.take_from_first(staged, *AXES)
-            if staged.data_ptr() != tensor.data_ptr():
-                tensor.copy_(staged)
+    """A little at a time, so that a model too large for the device can wait on the CPU."""
+    for tensors in _in_parcels(
+        [each for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
+    ):
+        staged = torch.cat([tensor.detach().to(topology.device).flatten() for tensor in tensors])
+        topology.take_from_first(staged, *AXES)
+        for tensor, values in zip(tensors, staged.split([each.numel() for each in tensors]), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+
+
+def _in_parcels(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small neighbours of one dtype travel together."""
+    parcel: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if parcel and (tensor.dtype != parcel[0].dtype or size + tensor.numel() > _PARCEL):
+            yield parcel
+            parcel, size = [], 0
+        parcel.append(tensor)
+        size += tensor.numel()
+    if parcel:
+        yield parcel
 
 
 def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, device: torch.device) -> None:

@@ -1,5 +1,7 @@
 """Reads a recipe file."""
 
+import copy
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,7 @@ def load_recipe(path: Path) -> Recipe:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        _require_within_limits(content)
-        written = yaml.safe_load(content)
+        written = copy.deepcopy(_parsed(content))
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"recipe={str(path)!r} can't be read: {error}") from None
     try:
@@ -27,6 +28,12 @@ def load_recipe(path: Path) -> Recipe:
         # A misspelt key also shows as a missing one, which says less.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         raise ValueError(f"recipe={str(path)!r}: {_describe(first, written)}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(content: bytes) -> Any:
+    _require_within_limits(content)
+    return yaml.safe_load(content)
 
 
 def _require_within_limits(content: bytes) -> None:
