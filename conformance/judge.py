@@ -5,12 +5,13 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance.cases import Case, PortSpec
+from conformance.cases import TRANSFORMERS_PORT, Case, PortSpec
 from conformance.driving.precision import in_float32, may_be_about_float64, runnable
 from conformance.driving.trial import Trial
 from conformance.families.memory import require_memory
 from conformance.families.subject import EVERY_RULE
 from conformance.findings import Failure, Finding, Outcome, Refusal, Skip
+from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Launcher
 from conformance.ranks.pool import RankPool
 
@@ -19,7 +20,7 @@ _pools: dict[tuple[PortSpec, int], RankPool] = {}
 _IDLE_RANKS = 16
 
 
-def judge(case: Case, launcher: Launcher) -> Outcome:
+def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
     used: set[RankPool] = set()
 
     def pool_for(case: Case) -> RankPool:
@@ -50,6 +51,7 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Ou
         if subject.dtype != case.subject.dtype:
             notes.append("the reference doesn't run in float64, so it was judged in float32")
         trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
+        _require_shared_files(trial)
         facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
         trial.require_telling_bounds()
     except Failure as failure:
@@ -65,7 +67,13 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Ou
     return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes)))
 
 
-def _pool_for(case: Case, launcher: Launcher) -> RankPool:
+def _require_shared_files(trial: Trial) -> None:
+    loads_files = "from_checkpoint" in trial.hooks or trial.case.port.target == TRANSFORMERS_PORT
+    if (loads_files or trial.case.check == "checkpoint") and not trial.pool.shares_files:
+        raise Skip("the nodes share no temporary folder; set TMPDIR to one that they all mount")
+
+
+def _pool_for(case: Case, launcher: Launcher | Cluster) -> RankPool:
     key = (case.port, case.mesh.world_size)
     pool = _pools.pop(key, None) or RankPool(launcher, case.mesh.world_size, case.timeout)
     while sum(idle.world_size for idle in _pools.values()) > _IDLE_RANKS:

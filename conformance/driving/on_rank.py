@@ -22,7 +22,7 @@ from conformance.findings import Failure
 from conformance.ports.contract import Port, hooks_of
 from conformance.ports.library import LibraryPort
 from conformance.ports.loading import call_builder, load_port
-from conformance.ranks import whereabouts
+from conformance.ranks import group, whereabouts
 
 
 @dataclass
@@ -72,12 +72,16 @@ def port_of(case: Case, reference: Any) -> Built:
             dist.barrier()
             model = call_builder(port.from_checkpoint, folder, mesh, options)
     else:
-        model = call_builder(port.build, reference, mesh, options)
+        model = call_builder(port.build, _on_device(reference), mesh, options)
     if not isinstance(model, nn.Module):
         message = f"the port returned {type(model).__name__}, not the parallel nn.Module"
         raise Failure("structure", case.port.as_typed, range(case.mesh.world_size), message)
     names = reference_names(model, original)
     return Built(case, port, model, without_stand_ins(names, original) if case.mesh.size("pp") > 1 else names)
+
+
+def _on_device(reference: nn.Module) -> nn.Module:
+    return reference if group.device().type == "cpu" else reference.to(group.device())
 
 
 @contextlib.contextmanager
@@ -99,4 +103,4 @@ def following(routing: Routing) -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def device_mesh(axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
     names, sizes = zip(*axes, strict=True)
-    return init_device_mesh("cpu", sizes, mesh_dim_names=names)
+    return init_device_mesh(group.device().type, sizes, mesh_dim_names=names)

@@ -6,14 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from conformance.ranks.group import device
 
 
 def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def on_device(value: Any) -> Any:
+    """With its tensors on this process's device."""
+    return value if device().type == "cpu" else tree_map_only(Tensor, lambda each: each.to(device()), value)
+
+
 def plain_copy(tensor: Tensor) -> Tensor:
-    """Free of its graph, its subclass and the rest of its storage, so that it pickles small."""
+    """On the CPU, free of its graph, its subclass and the rest of its storage, so that it pickles small."""
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
 
 

@@ -28,7 +28,7 @@ def explain_errors(
         lines = [f"rank {rank} {reply.how}{_at(stacks[rank])}" for rank, reply in dead.items()]
         if mismatch:
             return Failure("crash", mismatch.where, mismatch.ranks, "\n".join([mismatch.message, *lines]))
-        last = read_journal(workers[min(dead)].files.path("calls"))[-1:]
+        last = read_journal(workers[min(dead)])[-1:]
         lines += [f"its last collective: {call}" for call in last]
         where = _innermost(stacks[min(dead)]) or name_ranks(dead)
         died_in_it = last and last[0].caller == where
@@ -61,7 +61,7 @@ def explain_hang(
     if disagreement:
         message = "\n".join([disagreement.message, *lines, headline])
         return Failure("hang", disagreement.where, disagreement.ranks, message)
-    last = {rank: call for rank in busy for call in read_journal(workers[rank].files.path("calls"))[-1:]}
+    last = {rank: call for rank in busy for call in read_journal(workers[rank])[-1:]}
     waiting = {rank: call for rank, call in last.items() if call.caller == _innermost(stacks[rank])}
     lines += [f"rank {rank} waits in {call}" for rank, call in waiting.items()]
     where = next((call.place.name for call in waiting.values()), "")
@@ -71,8 +71,7 @@ def explain_hang(
 
 def _dumped_stack(worker: Worker) -> list[traceback.FrameSummary]:
     """The main thread's frames, outermost first. faulthandler writes that thread last."""
-    path = worker.files.path("stack")
-    dump = path.read_text(errors="replace") if path.exists() else ""
+    dump = worker.read("stack").decode(errors="replace")
     found = _DUMPED_FRAME.findall(dump.rpartition("most recent call first")[2])
     return _own_frames([traceback.FrameSummary(file, int(line), name) for file, line, name in found[::-1]])
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from conformance.ranks import tensor_pickling, whereabouts
 from conformance.ranks.journal import Call
+from conformance.ranks.meeting import Meeting
 
 # torch has no public hook on collectives. These c10d operators lie under all of them, DDP's included.
 _OPERATORS = {
@@ -43,19 +44,35 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 
 # Kernels stay registered only while their library lives.
 _libraries: list[torch.library.Library] = []
+_device = [torch.device("cpu")]
 
 
-def join(rank: int, world_size: int, store: Path, journal: Path, timeout: float) -> None:
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
-    )
+def device() -> torch.device:
+    """What this process computes on. The judge's is always the CPU."""
+    return _device[0]
+
+
+def join(rank: int, world_size: int, meeting: Meeting, journal: Path, timeout: float) -> None:
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    store: dist.Store
+    if meeting.under_torchrun:
+        torchruns = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = dist.PrefixStore(meeting.name, torchruns)
+    else:
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size))
+        store = dist.FileStore(meeting.name, world_size)
+    backend = meeting.backend
+    if meeting.device_type != "cpu":
+        _device[0] = torch.device(meeting.device_type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device())
+        backend = f"cpu:gloo,{meeting.device_type}:{backend}"  # the layout rules are judged on the CPU
     torch.set_num_threads(1)
     tensor_pickling.use_for_messages()
     _keep_threads_from_preempting()
     _keep_journal(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     dist.init_process_group(
-        "gloo",
-        store=dist.FileStore(str(store), world_size),
+        backend,
+        store=store,
         rank=rank,
         world_size=world_size,
         timeout=timedelta(seconds=timeout),

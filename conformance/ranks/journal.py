@@ -3,10 +3,10 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 from conformance.findings import name_ranks
 from conformance.ranks.whereabouts import Place
+from conformance.ranks.worker import Worker
 
 POINT_TO_POINT = ("send", "recv")
 
@@ -41,8 +41,8 @@ class Disagreement:
     message: str
 
 
-def read_journal(path: Path) -> list[Call]:
-    *whole_lines, _ = path.read_bytes().split(b"\n")
+def read_journal(worker: Worker) -> list[Call]:
+    *whole_lines, _ = worker.read("calls").split(b"\n")
     calls = json.loads(b"[%b]" % b",".join(whole_lines))
     return [Call(*call[:5], Place(*call[5])) for call in calls]  # type: ignore[call-arg]
 

@@ -10,14 +10,17 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import ClassVar
 
+from conformance.ranks.meeting import Meeting
 from conformance.ranks.worker import Worker, WorkerFiles
 
 _ON_LINUX = sys.platform == "linux"
+CAN_FORK = _ON_LINUX
 # In an editable install, any folder called conformance on the path would else hide the package.
 _OUR_FOLDER = str(Path(__file__).parents[2])
 _ENVIRONMENT = {
@@ -37,6 +40,7 @@ class Launcher:
 
     requests_fd: int
     folder: Path
+    shares_files: ClassVar[bool] = True
 
     def launch(self) -> Worker:
         name = uuid.uuid4().hex
@@ -45,11 +49,28 @@ class Launcher:
             socket.send_fds(requests, [name.encode()], [theirs.fileno()])
         return Worker(Connection(ours.detach()), WorkerFiles(self.folder / name))
 
+    def launch_ranks(self, count: int) -> tuple[list[Worker], Meeting]:
+        workers = [self.launch() for _ in range(count)]
+        return workers, Meeting(str(workers[0].files.path("store")))
+
+    def wait(self, workers: Sequence[Worker], seconds: float) -> None:
+        """Until one of them may have a reply."""
+        wait([worker.connection for worker in workers], seconds)
+
 
 class Server:
     """Starts the fork server, and ends it with every process that it started."""
 
-    def __init__(self, preload: Sequence[str], *, fork: bool = _ON_LINUX) -> None:
+    def __init__(
+        self,
+        preload: Sequence[str],
+        *,
+        fork: bool = CAN_FORK,
+        variables: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """`variables` go into the environment of the server and its workers. None takes one out."""
+        path = os.pathsep.join([*sys.path, _OUR_FOLDER])
+        environment = {**os.environ, **_ENVIRONMENT, "PYTHONPATH": path, **(variables or {})}
         folder = Path(tempfile.mkdtemp(prefix="hp-ranks-"))
         self._requests, served = socket.socketpair(type=socket.SOCK_DGRAM)
         self.launcher = Launcher(self._requests.fileno(), folder)
@@ -68,7 +89,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 pass_fds=[served.fileno(), self._requests.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join([*sys.path, _OUR_FOLDER])},
+                env={name: value for name, value in environment.items() if value is not None},
                 start_new_session=True,
             )
 

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 from conformance.findings import Failure
 from conformance.ranks import group, tensor_pickling
+from conformance.ranks.cluster import Cluster
 from conformance.ranks.diagnosis import explain_errors, explain_hang
 from conformance.ranks.journal import POINT_TO_POINT, Call, find_disagreement, read_journal
 from conformance.ranks.launcher import Launcher
@@ -25,9 +25,10 @@ _CALL_LIMIT = 30
 class RankPool:
     """`timeout` is the longest that a rank may wait for another."""
 
-    def __init__(self, launcher: Launcher, world_size: int, timeout: float) -> None:
+    def __init__(self, launcher: Launcher | Cluster, world_size: int, timeout: float) -> None:
         self.world_size = world_size
         self.timeout = timeout
+        self.shares_files = launcher.shares_files
         self._launcher = launcher
         self._workers: list[Worker] = []
         self._output = ""
@@ -58,13 +59,12 @@ class RankPool:
 
     def _start(self) -> None:
         tensor_pickling.use_for_messages()
-        self._workers = [self._launcher.launch() for _ in range(self.world_size)]
-        store = self._workers[0].files.path("store")
+        self._workers, meeting = self._launcher.launch_ranks(self.world_size)
         # Ours must expire first: gloo's own timeout names the rank that waited, not the one at fault.
         gloo_timeout = _START_SECONDS + _CALL_LIMIT * self.timeout
         requests = [
             encode_request(
-                group.join, (rank, self.world_size, store, worker.files.path("calls"), gloo_timeout)
+                group.join, (rank, self.world_size, meeting, worker.files.path("calls"), gloo_timeout)
             )
             for rank, worker in enumerate(self._workers)
         ]
@@ -72,8 +72,7 @@ class RankPool:
 
     def _exchange(self, requests: list[bytes], timeout: float) -> list[Any]:
         for worker, request in zip(self._workers, requests, strict=True):
-            if not (journal := worker.files.path("calls")).exists() or journal.stat().st_size:
-                journal.write_bytes(b"")
+            worker.clear_journal()
             worker.send(request)
         replies = self._await_replies(timeout)
         disagreement = find_disagreement(self.journals())
@@ -91,13 +90,13 @@ class RankPool:
         went_wrong_at = None
         journal_sizes = [0] * self.world_size
         while busy := [rank for rank in range(self.world_size) if rank not in replies]:
-            wait([self._workers[rank].connection for rank in busy], _POLL_SECONDS)
+            self._launcher.wait([self._workers[rank] for rank in busy], _POLL_SECONDS)
             arrived = {
                 rank: self._workers[rank].receive() for rank in busy if self._workers[rank].has_reply()
             }
             replies.update(arrived)
             now = time.monotonic()
-            sizes = [worker.files.path("calls").stat().st_size for worker in self._workers]
+            sizes = [worker.journal_size() for worker in self._workers]
             if any(not isinstance(reply, Returned) for reply in replies.values()):
                 went_wrong_at = went_wrong_at or now
                 if now - went_wrong_at > _GRACE_SECONDS:
@@ -120,4 +119,4 @@ class RankPool:
 
     def journals(self) -> list[list[Call]]:
         """Each rank's collectives in the latest call."""
-        return [read_journal(worker.files.path("calls")) for worker in self._workers]
+        return [read_journal(worker) for worker in self._workers]

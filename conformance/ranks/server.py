@@ -12,6 +12,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from conformance.ranks.measuring import save_coverage
 from conformance.ranks.worker import WorkerFiles, serve
 
 _REAP_EVERY_SECONDS = 0.05
@@ -48,6 +49,7 @@ def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork:
     gc.disable()
     for module in preload if fork else ():
         importlib.import_module(module)
+    save_coverage()  # or each worker would save the imports again
     gc.freeze()
     gc.enable()
     served = socket.socket(fileno=served_fd)

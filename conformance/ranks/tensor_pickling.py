@@ -12,6 +12,8 @@ def use_for_messages() -> None:
 
 
 def _reduce(tensor: torch.Tensor) -> Any:
+    if not tensor.is_cpu and not tensor.is_meta:  # the judge has no such device
+        tensor = tensor.detach().cpu()
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
     if not is_plain or tensor.is_quantized or tensor.requires_grad or not tensor.numel() or vars(tensor):
         return tensor.__reduce_ex__(2)

@@ -18,10 +18,12 @@ from typing import Any
 
 from conformance.findings import Failure, Refusal, Skip
 from conformance.ranks import whereabouts
+from conformance.ranks.measuring import save_coverage
 
 # Cheaper ways to pickle some types, for messages only.
 REDUCERS: dict[type, Callable[[Any], Any]] = {}
 _OUTPUT_LIMIT_BYTES = 8000
+_SUMMARY_LIMIT = 8000
 _HARNESS_FOLDER = str(Path(__file__).parents[1])
 
 
@@ -79,24 +81,38 @@ class Worker:
         return self.connection.poll() or self.files.path("exit").exists()
 
     def receive(self) -> Reply:
+        return pickle.loads(self.receive_bytes())
+
+    def receive_bytes(self) -> bytes:
         with contextlib.suppress(EOFError, OSError):
             while not self.has_reply():
                 self.connection.poll(0.2)
             if self.connection.poll():
-                return pickle.loads(self.connection.recv_bytes())
-        return Died(self._cause_of_death())
+                return self.connection.recv_bytes()
+        return pickle.dumps(Died(self._cause_of_death()))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Reply:
         self.send(encode_request(function, args))
         return self.receive()
 
+    def read(self, kind: str) -> bytes:
+        return path.read_bytes() if (path := self.files.path(kind)).exists() else b""
+
+    def journal_size(self) -> int:
+        return self.files.path("calls").stat().st_size
+
+    def clear_journal(self) -> None:
+        if not (journal := self.files.path("calls")).exists() or self.journal_size():
+            journal.write_bytes(b"")
+
     def new_output(self) -> str:
         """The end of what the worker has printed since the last call."""
         with contextlib.suppress(FileNotFoundError), self.files.path("log").open("rb") as log:
             end = log.seek(0, os.SEEK_END)
-            log.seek(max(self._output_read, end - _OUTPUT_LIMIT_BYTES))
+            left_out = log.seek(max(self._output_read, end - _OUTPUT_LIMIT_BYTES)) - self._output_read
             self._output_read = end
-            return log.read(_OUTPUT_LIMIT_BYTES).decode(errors="replace")
+            notice = f"[{left_out:,} bytes of output left out]\n" if left_out else ""
+            return notice + log.read(_OUTPUT_LIMIT_BYTES).decode(errors="replace")
         return ""
 
     def signal(self, number: int) -> None:
@@ -139,11 +155,11 @@ def _answer(request: bytes) -> bytes:
         function, args = pickle.loads(request)
         return _encoded(Returned(function(*args)))
     except BaseException as error:  # a port may call sys.exit
-        raised_at = time.monotonic()
+        raised_at = time.time()  # the one clock that nodes have in common
         verdict = error if isinstance(error, Failure | Refusal | Skip) else None
         if verdict is None:
             traceback.print_exc()
-        summary = "".join(traceback.format_exception_only(error)).strip()
+        summary = "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_LIMIT]
         frames = traceback.extract_tb(error.__traceback__)
         return pickle.dumps(Raised(raised_at, summary, frames, verdict, whereabouts.current()))
 
@@ -161,7 +177,10 @@ def serve(connection_fd: int, files: WorkerFiles) -> None:
     connection = Connection(connection_fd)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            connection.send_bytes(_answer(connection.recv_bytes()))
+            reply = _answer(connection.recv_bytes())
+            save_coverage()  # first, since an owner that has its reply may end this process
+            connection.send_bytes(reply)
+            del reply  # which may hold a model's gradients
     os._exit(0)
 
 
