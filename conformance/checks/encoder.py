@@ -11,7 +11,7 @@ from conformance.driving import on_rank
 from conformance.driving.holdings import build_and_map
 from conformance.driving.programs import Program, judge_program
 from conformance.driving.rows import Rows
-from conformance.driving.tensors import whole
+from conformance.driving.tensors import on_device, whole
 from conformance.driving.trial import Trial
 from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
@@ -75,7 +75,7 @@ def _embedded_patches(name: str) -> list[int | None]:
     entered: list[list[float]] = []
     embedding = next(module for fqn, module in built.model.named_modules() if fqn.endswith("patch_embed"))
     with embedding.register_forward_pre_hook(lambda _, args: entered.extend(args[0].tolist())):
-        built.model(**batch.inputs)
+        built.model(**on_device(batch.inputs))
     return [numbers.get(tuple(patch)) for patch in entered]
 
 

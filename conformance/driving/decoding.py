@@ -13,7 +13,7 @@ from conformance.driving import on_rank
 from conformance.driving.expectations import expect
 from conformance.driving.locating import Replay, locate_forward
 from conformance.driving.routing import Routing
-from conformance.driving.tensors import plain_copy, whole
+from conformance.driving.tensors import on_device, plain_copy, whole
 from conformance.driving.trial import Trial
 from conformance.families.batches import make_batch
 from conformance.families.subject import Subject
@@ -74,7 +74,7 @@ def follow(subject: Subject, arguments: dict[str, Any], tokens: Tensor) -> Truth
 
 def decode_on_port(method: str, arguments_by_shard: list[dict[str, Any]], routings: list[Routing]) -> Decoded:
     built = on_rank.built()
-    arguments, rank = arguments_by_shard[built.shard], torch.distributed.get_rank()
+    arguments, rank = on_device(arguments_by_shard[built.shard]), torch.distributed.get_rank()
     with on_rank.following(routings[built.shard] if routings else Routing()):
         result = getattr(built.port, method)(built.model.eval(), **arguments)
     prompts, sequences = arguments["input_ids"], whole(getattr(result, "sequences", result))

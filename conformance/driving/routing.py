@@ -43,7 +43,7 @@ class Routing:
         def follow(scores: Tensor, chosen: Tensor) -> Tensor:
             if (key := (scores.shape[1], chosen.shape[1])) not in known:
                 return chosen
-            exact_scores, exact_choices = known[key]
+            exact_scores, exact_choices = (each.to(scores.device) for each in known[key])
             gap, nearest = torch.cdist(scores, exact_scores, p=torch.inf).min(1)
             peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1)
             is_same_row = gap <= _ROUNDINGS * torch.finfo(dtype).eps * peak

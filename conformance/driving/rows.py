@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from conformance.driving import on_rank
-from conformance.driving.tensors import float_tensors, whole
+from conformance.driving.tensors import float_tensors, on_device, whole
 from conformance.families.batches import IGNORED, Batch, make_batch
 from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
@@ -39,7 +39,7 @@ class Rows:
         for key, value in batch.inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point():
                 batch.inputs[key] = value.to(dtype)
-        return batch
+        return Batch(**on_device(vars(batch)))
 
     def results(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         """The tensors of a model's output that are judged, whole, at the real positions."""
@@ -85,7 +85,9 @@ class Rows:
             return total * self._scale(name)
         # Another weight for each element, since equal ones would hide a mix-up of elements.
         generator = seeded(self.subject.seed, name, self.shard, "loss")
-        return sum((tensor.double() * draw(tensor.shape, generator)).mean() for tensor in results.values())
+        return sum(
+            (tensor.double() * on_device(draw(tensor.shape, generator))).mean() for tensor in results.values()
+        )
 
     def _logits(self, targets: Tensor, output: Any) -> Tensor:
         return field_of(
