@@ -9,21 +9,33 @@ Status = Literal["passed", "failed", "refused", "skipped"]
 
 
 @dataclass(frozen=True)
+class Reading:
+    """One tensor's error and the error allowed, both relative to its largest element."""
+
+    name: str
+    error: float
+    bound: float
+
+
+@dataclass(frozen=True)
 class Finding:
-    """Where a port and its reference differ, and how."""
+    """Where a port and its reference differ, and how. `readings` follow the pass that went wrong."""
 
     kind: Kind
     where: str
     ranks: tuple[int, ...]
     message: str
+    readings: tuple[Reading, ...] = ()
 
 
 class Failure(Exception):
     """Ends a case as failed."""
 
-    def __init__(self, kind: Kind, where: str, ranks: Iterable[int], message: str) -> None:
-        self.finding = Finding(kind, where, tuple(sorted(ranks)), message)
-        super().__init__(kind, where, self.finding.ranks, message)
+    def __init__(
+        self, kind: Kind, where: str, ranks: Iterable[int], message: str, readings: Iterable[Reading] = ()
+    ) -> None:
+        self.finding = Finding(kind, where, tuple(sorted(ranks)), message, tuple(readings))
+        super().__init__(kind, where, self.finding.ranks, message, self.finding.readings)
 
     def __str__(self) -> str:
         return self.finding.message

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from conformance.findings import Reading
+
 # A port's rounding errors are one more draw from the distribution that the probes sample.
 _HEADROOM = 8
 NOT_FINITE = "it holds NaN or infinity"
@@ -48,6 +50,9 @@ class Expected:
     @property
     def bound(self) -> float:
         return _HEADROOM * max(self.noise, torch.finfo(working_dtype(self.dtype)).eps * self.scale)
+
+    def reading(self, name: str, error: float) -> Reading:
+        return Reading(name, error / (self.scale or 1), self.bound / (self.scale or 1))
 
     def describe(self, error: float) -> str:
         if math.isinf(error):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.compare.bounds import Expected, constant_factor, distance, largest
 from conformance.compare.shard_map import Piece
-from conformance.findings import Failure, name_ranks
+from conformance.findings import Failure, Reading, name_ranks
 
 
 def compare_output(name: str, by_rank: Mapping[int, Tensor | None], expected: Expected, during: str) -> None:
@@ -30,15 +30,16 @@ def compare_output(name: str, by_rank: Mapping[int, Tensor | None], expected: Ex
         ]
         index = torch.arange(expected.value.numel())
         lines += likely_cause([(index, tensor.flatten()) for tensor in found.values()], expected, "values")
-        raise Failure("value", name, wrong, "\n".join(lines))
+        raise Failure("value", name, wrong, "\n".join(lines), [expected.reading(name, max(errors.values()))])
 
 
 @dataclass(frozen=True)
 class Misfit:
-    """`details` is None where the ranks have no tensor at all."""
+    """`details` is None where the ranks have no tensor at all. `readings` are of every weight."""
 
     ranks: set[int]
     details: Callable[[], list[str]] | None
+    readings: Sequence[Reading] = ()
 
 
 def misfits(
@@ -49,6 +50,7 @@ def misfits(
 ) -> dict[str, Misfit]:
     """For tensors laid out like the weights: every copy of every element must be the reference's."""
     found = {}
+    readings: list[Reading] = []
     for name, expected in by_weight.items():
         parts, absent = [], set()
         errors: dict[int, float] = {}
@@ -60,10 +62,13 @@ def misfits(
             part = torch.zeros_like(wanted) if local is None else piece.of_local(local)
             parts.append((piece.reference_index, part))
             errors[piece.rank] = max(errors.get(piece.rank, 0.0), distance(part, wanted))
+        readings.append(expected.reading(name, max(errors.values(), default=0.0)))
         if absent:
-            found[name] = Misfit(absent, None)
+            found[name] = Misfit(absent, None, readings)
         elif wrong := {rank for rank, error in errors.items() if error > expected.bound}:
-            found[name] = Misfit(wrong, partial(_details, max(errors.values()), parts, expected, noun))
+            found[name] = Misfit(
+                wrong, partial(_details, max(errors.values()), parts, expected, noun), readings
+            )
     return found
 
 
@@ -77,7 +82,7 @@ def gradient_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Fa
         *causes,
     ]
     lines.append(f"{len(wrong)} of {total} gradients are wrong, for {during}")
-    return Failure("value", name, first.ranks, "\n".join(lines))
+    return Failure("value", name, first.ranks, "\n".join(lines), first.readings)
 
 
 def update_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Failure:
@@ -85,7 +90,7 @@ def update_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Fail
     lines = [f"first wrong update: {name}, on {name_ranks(first.ranks)}"]
     lines += first.details() if first.details else ["the parameter is gone"]
     lines.append(f"{len(wrong)} of {total} parameters are wrong, after {during}")
-    return Failure("value", name, first.ranks, "\n".join(lines))
+    return Failure("value", name, first.ranks, "\n".join(lines), first.readings)
 
 
 def _details(

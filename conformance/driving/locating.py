@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.compare.agreement import Agreement, Fit, agreement
+from conformance.compare.bounds import Expected, distance
 from conformance.compare.divergence import Link, first_divergence, misfits_behind
 from conformance.driving import on_rank
 from conformance.driving.expectations import expect
@@ -15,7 +16,7 @@ from conformance.driving.module_names import own_names
 from conformance.driving.routing import Routing
 from conformance.driving.tracing import INPUT, LineageTrace, Point, Trace
 from conformance.driving.trial import Trial
-from conformance.findings import Failure, name_ranks
+from conformance.findings import Failure, Reading, name_ranks
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,16 @@ class Replay:
 
 
 def locate_forward(trial: Trial, replay: Replay, failure: Failure) -> Failure:
-    trace, links = _compare_traces(trial, replay, gradients=False)
+    trace, links, readings = _compare_traces(trial, replay, gradients=False)
     point = first_divergence(links, _outputs_of("", links))
+    # Parts of a sum are far from the reference in a right port too.
+    told = [
+        reading
+        for at, reading in readings.items()
+        if at == point or (at.slot == 0 and links[at].agreement.fit in (Fit.AGREES, Fit.WRONG))
+    ]
+    first = failure.finding
+    failure = Failure(first.kind, first.where, first.ranks, first.message, told or first.readings)
     module = point and (trace.callers[point] if point.slot == INPUT else point.module)
     if point is None or not module:
         return failure
@@ -41,7 +50,7 @@ def locate_forward(trial: Trial, replay: Replay, failure: Failure) -> Failure:
 
 def locate_backward(trial: Trial, replay: Replay, failure: Failure, right_parameters: set[str]) -> Failure:
     """`failure` names the first wrong parameter. It stands if the gradient that reaches that one is right."""
-    trace, links = _compare_traces(trial, replay, gradients=True)
+    trace, links, _ = _compare_traces(trial, replay, gradients=True)
 
     ends = _outputs_of(failure.finding.where.rpartition(".")[0], links)
     owners = {parameter.rpartition(".")[0] for parameter in right_parameters}
@@ -59,7 +68,7 @@ def locate_backward(trial: Trial, replay: Replay, failure: Failure, right_parame
         line = (
             f"the gradient that reaches it is not the reference's either: the cause may be later in {module}"
         )
-        return Failure("value", first.where, first.ranks, f"{first.message}\n{line}")
+        return Failure("value", first.where, first.ranks, f"{first.message}\n{line}", first.readings)
     subject = (
         "the gradient of its input" if point.slot == INPUT else f"the gradient that it gives {point.module}"
     )
@@ -78,12 +87,13 @@ def _at_module(module: str, subject: str, found: Agreement, failure: Failure) ->
     else:
         lines = [f"{subject} is wrong, from inputs that agree", *found.details]
     headline = f"first divergence: {module}, on {name_ranks(found.ranks)}"
-    return Failure("value", module, found.ranks, "\n".join([headline, *lines, failure.finding.message]))
+    message = "\n".join([headline, *lines, failure.finding.message])
+    return Failure("value", module, found.ranks, message, failure.finding.readings)
 
 
 def _compare_traces(
     trial: Trial, replay: Replay, *, gradients: bool
-) -> tuple[LineageTrace, dict[Point, Link[Point]]]:
+) -> tuple[LineageTrace, dict[Point, Link[Point]], dict[Point, Reading]]:
     traces: list[LineageTrace] = []
 
     def observe(reference: nn.Module) -> dict[Point, Tensor]:
@@ -100,19 +110,27 @@ def _compare_traces(
     try:
         by_rank = trial.pool.run(_trace_port, replay.on_port, gradients, expected.routing)
     except Failure:  # the fault is found already, and only its place stays unknown
-        return traces[0], {}
+        return traces[0], {}, {}
     mesh = trial.case.mesh
     ranks = trial.ranks_of_shard(mesh.data_shard(replay.rank))
-    links = {}
+    links, readings = {}, {}
     for point, sources in _in_order_of_pass(traces[0], gradients):
         links[point] = Link(torch.empty(0), sources, Agreement(Fit.UNKNOWN))
         if tensor := expected.tensors.get(point):
             found = {rank: by_rank[rank][point] for rank in ranks if point in by_rank[rank]}
-            fit = agreement(found, tensor, _defined(tensor.value, traces[0].masks), mesh.teamings(ranks))
+            defined = _defined(tensor.value, traces[0].masks)
+            fit = agreement(found, tensor, defined, mesh.teamings(ranks))
+            if errors := _errors_of_whole_copies(found.values(), tensor, defined):
+                readings[point] = tensor.reading(point.module or "the model", max(errors))
             if fit.fit is Fit.AGREES and not tensor.bound < tensor.scale:  # zeros would agree too
                 fit = Agreement(Fit.UNKNOWN)
             links[point] = Link(tensor.value, sources, fit)
-    return traces[0], links
+    return traces[0], links, readings
+
+
+def _errors_of_whole_copies(found: Iterable[Tensor], expected: Expected, defined: Tensor) -> list[float]:
+    whole = (tensor.reshape(defined.shape) for tensor in found if tensor.numel() == defined.numel())
+    return [distance(tensor[defined], expected.value[defined]) for tensor in whole]
 
 
 def _in_order_of_pass(trace: LineageTrace, gradients: bool) -> Iterator[tuple[Point, frozenset[Point]]]:
