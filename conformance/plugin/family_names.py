@@ -6,6 +6,7 @@ from conformance.families.catalogue import FAMILIES
 from conformance.families.subject import EVERY_RULE, Family
 from conformance.plugin import options
 from conformance.plugin.judge_process import JudgeProcess
+from conformance.plugin.listed_types import refuse_if_unlisted
 from conformance.plugin.names import find_name, one_of
 from conformance.plugin.request import Request
 
@@ -32,6 +33,7 @@ def named_families(request: Request, judge: JudgeProcess) -> list[Family]:
         if name := find_name(typed, choices):
             families += choices[name]
             continue
+        refuse_if_unlisted(typed, [*choices, TP_PLAN_GROUP])
         every_type, with_plan = ask_for_types()
         name = one_of(options.FAMILY, typed, [*choices, TP_PLAN_GROUP, *every_type])
         for model_type in with_plan if name == TP_PLAN_GROUP else [name]:
