@@ -1,5 +1,7 @@
 """The pytest entry point. It loads in every run, and does nothing without an --hp-* option."""
 
+from collections.abc import Generator
+
 import pytest
 
 from conformance.plugin import hookspecs
@@ -29,6 +31,16 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
     print(listing(Request.of(config)))
     return 0
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    cores = yield
+    if not is_asked_for(config):
+        return cores
+    from conformance.plugin.workers import workers_for
+
+    return workers_for(config, cores)
 
 
 def pytest_configure(config: pytest.Config) -> None:

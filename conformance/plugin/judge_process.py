@@ -1,15 +1,21 @@
 """The pytest process's handle on the judge. Torch is imported only on the other side."""
 
+from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
+
+import pytest
 
 from conformance.cases import CHECKS, Case
 from conformance.families.catalogue import FAMILIES
 from conformance.findings import Finding, Outcome
+from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Server
 from conformance.ranks.worker import Died, Returned, Worker
 
-_PRELOAD = [
+# Set only under torchrun.
+CLUSTER = pytest.StashKey[Cluster]()
+PRELOAD = [
     "conformance.judge",
     *(f"conformance.checks.{check}" for check in CHECKS),
     *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
@@ -25,13 +31,15 @@ class JudgeFailed(Exception):
 class JudgeProcess:
     """Starts with the first call, so that collecting, and an xdist controller, mostly start nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Cluster | None = None) -> None:
+        self._cluster = cluster
+        self._variables: Mapping[str, str | None] = {}
         self._running: tuple[Server, Worker] | None = None
 
     def judge(self, case: Case) -> Outcome:
         server, worker = self._started()
         try:
-            outcome = self.ask("conformance.judge:judge", case, server.launcher)
+            outcome = self.ask("conformance.judge:judge", case, self._cluster or server.launcher)
         except JudgeFailed as failed:
             return Outcome("failed", Finding("crash", "the judge", (), str(failed)), output=failed.output)
         outcome.output += worker.new_output()
@@ -56,6 +64,11 @@ class JudgeProcess:
         self.close()
         raise JudgeFailed(f"the judge's process {how}", output)
 
+    def restart_with(self, variables: Mapping[str, str | None]) -> None:
+        """From the next call on, the judge and its ranks have these in their environment."""
+        self.close()
+        self._variables = variables
+
     def close(self) -> None:
         if self._running:
             server, worker = self._running
@@ -65,7 +78,7 @@ class JudgeProcess:
 
     def _started(self) -> tuple[Server, Worker]:
         if self._running is None:
-            server = Server(_PRELOAD)
+            server = Server(PRELOAD, variables=self._variables)
             self._running = server, server.launcher.launch()
         return self._running
 

@@ -47,7 +47,22 @@ SNAPSHOTS = Option("--hp-snapshots", "hp_snapshots", "DIR", "compare with the sn
 KNOWN_FAILURES = Option(
     "--hp-known-failures", "hp_known_failures", "FILE", "the cases that are expected to fail"
 )
-REPORT = Option("--hp-report", "hp_report", "DIR", "write report.json into this folder")
+REPORT = Option("--hp-report", "hp_report", "DIR", "write report.json and index.html into this folder")
+PASSING = Option(
+    "--hp-passing", "hp_passing", "FILE", "the cases that have passed, and may not be refused or skipped"
+)
+COV = Option(
+    "--hp-cov", "hp_cov", "DIR", "measure coverage in the judge and the ranks; write HTML and XML here"
+)
+COV_SOURCE = Option(
+    "--hp-cov-source", "hp_cov_sources", "A,B", "packages or paths to measure (default: hyper_parallel)", True
+)
+COV_UNIT = Option("--hp-cov-unit", "hp_cov_unit", "FILE", "coverage.py's data file from the unit tests")
+COV_FLOORS = Option(
+    "--hp-cov-floors", "hp_cov_floors", "FLOORS", "fail under these percentages, such as package=90,module=80"
+)
+FAIL_STALE = "--hp-fail-stale"
+PASSING_UPDATE = "--hp-passing-update"
 OPTIONS = (
     FAMILY,
     PORT,
@@ -65,6 +80,11 @@ OPTIONS = (
     SNAPSHOTS,
     KNOWN_FAILURES,
     REPORT,
+    PASSING,
+    COV,
+    COV_SOURCE,
+    COV_UNIT,
+    COV_FLOORS,
 )
 
 
@@ -79,6 +99,10 @@ def add_options(parser: pytest.Parser) -> None:
             parser.addini(option.ini, option.help)
     group.addoption("--hp-strict", action="store_true", help="a refused case fails")
     parser.addini("hp_strict", "a refused case fails", type="bool")
+    stale_help = "a snapshot or an entry of the passing list that no case has fails the run"
+    group.addoption(FAIL_STALE, action="store_true", help=stale_help)
+    parser.addini("hp_fail_stale", stale_help, type="bool")
+    group.addoption(PASSING_UPDATE, action="store_true", help="add the cases that pass to the passing list")
     group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")
 
 
@@ -95,4 +119,5 @@ def with_paths_attached(args: Sequence[str]) -> list[str]:
 
 def is_asked_for(config: pytest.Config) -> bool:
     """The ini keys only give defaults: they must not turn a project's plain test run into ours."""
-    return any(config.getoption(flag) for flag in ["--hp-strict", *(option.flag for option in OPTIONS)])
+    flags = ["--hp-strict", FAIL_STALE, PASSING_UPDATE, *(option.flag for option in OPTIONS)]
+    return any(config.getoption(flag) for flag in flags)

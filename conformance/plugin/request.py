@@ -7,7 +7,7 @@ import pytest
 
 from conformance.families.registry import registered_families
 from conformance.families.subject import Family
-from conformance.plugin.options import OPTIONS, Option
+from conformance.plugin.options import FAIL_STALE, OPTIONS, PASSING_UPDATE, Option
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Request:
     strict: bool = False
     defaults: dict[Option, list[str]] = field(default_factory=dict)
     defaults_folder: Path = Path()
+    fails_stale: bool = False
+    updates_passing: bool = False
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Request":
@@ -37,6 +39,8 @@ class Request:
             strict=config.getoption("--hp-strict") or config.getini("hp_strict"),
             defaults={option: [value] if isinstance(value, str) else value for option, value in ini.items()},
             defaults_folder=config.inipath.parent if config.inipath else config.invocation_params.dir,
+            fails_stale=config.getoption(FAIL_STALE) or config.getini("hp_fail_stale"),
+            updates_passing=config.getoption(PASSING_UPDATE),
         )
 
     def values(self, option: Option) -> list[str]:

@@ -15,6 +15,7 @@ _PASSED_ON = (
     options.TIMEOUT,
     options.RULES,
     options.SNAPSHOTS,
+    options.PASSING,
 )
 
 
@@ -29,4 +30,4 @@ def rerun_line(request: Request, case: Case) -> str:
     for option in _PASSED_ON:
         if option != options.RECIPE or case.port.recipe:
             words += [word for value in request.typed.get(option, ()) for word in (option.flag, value)]
-    return shlex.join(words + ["--hp-strict"] * request.strict)
+    return shlex.join(words + ["--hp-strict"] * request.strict + [options.FAIL_STALE] * request.fails_stale)

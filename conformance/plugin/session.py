@@ -13,14 +13,18 @@ from syrupy.assertion import SnapshotAssertion
 from conformance.cases import Case
 from conformance.findings import Finding, Outcome
 from conformance.plugin import options
-from conformance.plugin.judge_process import JudgeProcess
+from conformance.plugin.coverage_run import CoverageRun
+from conformance.plugin.judge_process import CLUSTER, JudgeProcess
 from conformance.plugin.known_failures import KnownFailure
+from conformance.plugin.leftovers import leftovers
 from conformance.plugin.request import Request
 from conformance.plugin.rerun import rerun_line
 from conformance.plugin.selection import select_cases
 from conformance.plugin.settings import Settings, read_settings
 from conformance.plugin.snapshots import compare_snapshot, snapshot_path
-from conformance.plugin.summary import RECORD, Summary
+from conformance.plugin.summary import PICTURE, RECORD, Summary, has_the_last_word
+from conformance.plugin.workers import ByReference
+from conformance.report.pictures import picture_of
 from conformance.report.records import case_record, failure_text
 
 RUNNER = "conformance-runner"
@@ -30,13 +34,23 @@ _OUTCOME = pytest.StashKey[Outcome]()
 
 
 def start(config: pytest.Config) -> None:
-    request, judge = Request.of(config), JudgeProcess()
+    cluster = config.stash.get(CLUSTER, None)
+    request, judge = Request.of(config), JudgeProcess(cluster)
+    if cluster and (config.getoption("numprocesses", None) or request.value(options.COV)):
+        raise pytest.UsageError(f"-n and {options.COV.flag} don't work under torchrun")
     config.add_cleanup(judge.close)
     # An xdist worker takes the controller's, so that families are discovered once.
     handed_over = getattr(config, "workerinput", {}).get(_SETTINGS)
-    settings = pickle.loads(handed_over) if handed_over else read_settings(request, judge)
-    config.pluginmanager.register(CaseRunner(request, settings, judge), RUNNER)
-    config.pluginmanager.register(Summary(config, settings), "conformance-summary")
+    settings, coverage = pickle.loads(handed_over) if handed_over else (read_settings(request, judge), None)
+    if settings.coverage and has_the_last_word(config):
+        coverage = CoverageRun(settings.coverage)
+        config.add_cleanup(coverage.close)
+    if coverage:
+        judge.restart_with(coverage.variables())
+    config.pluginmanager.register(CaseRunner(request, settings, judge, coverage), RUNNER)
+    seeks_leftovers = request.fails_stale and has_the_last_word(config)
+    problems = leftovers(settings, request.value(options.MODEL)) if seeks_leftovers else []
+    config.pluginmanager.register(Summary(config, settings, coverage, problems), "conformance-summary")
     # The project's own tests run too only where the command line names them.
     named = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
     already_there = any(Path(arg.partition("::")[0]).resolve() == _SUITE.resolve() for arg in named)
@@ -44,16 +58,24 @@ def start(config: pytest.Config) -> None:
 
 
 class CaseRunner:
-    def __init__(self, request: Request, settings: Settings, judge: JudgeProcess) -> None:
+    def __init__(
+        self, request: Request, settings: Settings, judge: JudgeProcess, coverage: CoverageRun | None
+    ) -> None:
         self._request = request
         self._settings = settings
         self._cases = select_cases(settings)
         self._judge = judge
+        self._coverage = coverage
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[_SETTINGS] = pickle.dumps(self._settings)
+        node.workerinput[_SETTINGS] = pickle.dumps((self._settings, self._coverage))
         self.close()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> ByReference | None:
+        """In place of the one that a bare -n gives."""
+        return ByReference(config, log) if config.getoption("dist") == "load" else None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "hp_case" in metafunc.fixturenames:
@@ -85,6 +107,8 @@ class CaseRunner:
                 record.update(status="xfailed", finding=None, reason=report.wasxfail)
                 record["known_failure_lines"] = [entry.line for entry in self._known(case, outcome)]
             setattr(report, RECORD, record)
+            if self._settings.report:
+                setattr(report, PICTURE, picture_of(case, outcome.facts))
             if outcome.finding and (crash := getattr(report.longrepr, "reprcrash", None)):
                 crash.message = outcome.finding.message  # for the one-line summary
         return report
@@ -95,14 +119,19 @@ class CaseRunner:
 
     def _settle(self, case: Case, outcome: Outcome, snapshot: SnapshotAssertion) -> Outcome:
         """Only a case that passed live meets its snapshot, so --snapshot-update can't bless a wrong port."""
-        finding = None
+        finding, passing = None, self._settings.passing
         if outcome.status == "refused" and self._settings.strict:
             finding = Finding(
                 "structure", case.port.as_typed, (), f"refused under --hp-strict: {outcome.reason}"
             )
-        elif outcome.status == "passed" and outcome.facts is not None and self._settings.snapshots:
+        elif passing and (objection := passing.objection(case.id, outcome.status, outcome.reason)):
+            finding = Finding("structure", case.port.as_typed, (), objection)
+        elif outcome.status == "passed" and self._settings.snapshots:
             path = snapshot_path(self._settings.snapshots, case, self._request.value(options.MODEL))
-            finding = compare_snapshot(snapshot, path, outcome.facts)
+            if outcome.facts is not None:
+                finding = compare_snapshot(snapshot, path, outcome.facts)
+            elif self._request.fails_stale and path.exists():
+                finding = Finding("snapshot", str(path), (), f"the case has no facts for the snapshot {path}")
         return replace(outcome, status="failed", finding=finding) if finding else outcome
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TypeVar
@@ -16,12 +16,15 @@ from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Va
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin import options
 from conformance.plugin.checkpoints import find_checkpoint
+from conformance.plugin.coverage_options import read_coverage_plan
 from conformance.plugin.family_names import named_families
 from conformance.plugin.judge_process import JudgeFailed, JudgeProcess
 from conformance.plugin.known_failures import KnownFailure, read_known_failures
 from conformance.plugin.names import one_of
 from conformance.plugin.options import Option
+from conformance.plugin.passing import PassingList
 from conformance.plugin.request import Request
+from conformance.report.coverage_table import CoveragePlan
 
 Value = TypeVar("Value")
 
@@ -46,6 +49,9 @@ class Settings:
     snapshots: Path | None
     known_failures: list[KnownFailure]
     report: Path | None
+    passing: PassingList | None
+    updates_passing: bool
+    coverage: CoveragePlan | None
 
     def subject(self, family: Family, variant: Variant) -> Subject:
         return Subject(family, variant, self.overrides, self.checkpoint, self.dtype, self.seed)
@@ -64,21 +70,16 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
     def choice(option: Option, *choices: str) -> str:
         return one_of(option, request.value(option) or choices[0], choices)
 
-    # The families come last, since they may have to wait for torch.
     meshes = [_parsed(options.MESH, text, parse_mesh) for text in request.values(options.MESH)]
     ports = [_port(request, text) for text in request.values(options.PORT) or [LIBRARY_PORT]]
-    checkpoint, families = _checkpoint_and_families(request, judge)
-    variants = dict.fromkeys(variant.name for family in families for variant in family.variants)
-    for text in (text for family in families for text in family.meshes):
-        _parsed(options.MESH, text, parse_mesh)
-    return Settings(
-        families=families,
+    settings = Settings(
+        families=[],
         ports=list(dict.fromkeys(ports)),
         meshes=list(dict.fromkeys(meshes)),
         checks=[one_of(options.CHECK, name, CHECKS) for name in request.names(options.CHECK)],
-        variants=[one_of(options.VARIANT, name, variants) for name in request.names(options.VARIANT)],
+        variants=[],
         overrides=tuple(_parsed(options.CONFIG, text, _field) for text in request.values(options.CONFIG)),
-        checkpoint=checkpoint,
+        checkpoint=None,
         level=choice(options.LEVEL, "quick", "full"),
         dtype=choice(options.DTYPE, "float64", "float32", "bfloat16"),
         seed=_parsed(options.SEED, request.value(options.SEED) or "0", _seed),
@@ -88,7 +89,17 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         snapshots=_folder(request, options.SNAPSHOTS),
         known_failures=_known_failures(request),
         report=_folder(request, options.REPORT),
+        passing=_passing(request),
+        updates_passing=request.updates_passing,
+        coverage=read_coverage_plan(request),
     )
+    # The families come last, since they may have to wait for torch.
+    checkpoint, families = _checkpoint_and_families(request, judge)
+    known = dict.fromkeys(variant.name for family in families for variant in family.variants)
+    for text in (text for family in families for text in family.meshes):
+        _parsed(options.MESH, text, parse_mesh)
+    variants = [one_of(options.VARIANT, name, known) for name in request.names(options.VARIANT)]
+    return replace(settings, families=families, variants=variants, checkpoint=checkpoint)
 
 
 def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
@@ -144,6 +155,22 @@ def _known_failures(request: Request) -> list[KnownFailure]:
         raise options.KNOWN_FAILURES.error(text, f"it can't be read: {error}") from None
 
 
+def _passing(request: Request) -> PassingList | None:
+    if (text := request.value(options.PASSING)) is None:
+        if request.updates_passing:
+            raise pytest.UsageError(f"{options.PASSING_UPDATE} needs {options.PASSING.flag} FILE")
+        return None
+    path = request.path(options.PASSING, text)
+    if path.exists():
+        try:
+            return PassingList.read(path)
+        except (OSError, ValueError) as error:
+            raise options.PASSING.error(text, f"it can't be read: {error}") from None
+    if not request.updates_passing:
+        raise options.PASSING.error(text, f"there is no such file; {options.PASSING_UPDATE} writes it")
+    return PassingList(path, frozenset())
+
+
 def _parsed(option: Option, text: str, parse: Callable[[str], Value]) -> Value:
     try:
         return parse(text)
@@ -194,7 +221,8 @@ def _port(request: Request, text: str) -> PortSpec:
     if not source or not name:
         raise options.PORT.error(
             text,
-            f"write {LIBRARY_PORT}, {GENERATED_PORT}, {TRANSFORMERS_PORT}, package.module:name or path/file.py:name",
+            f"write {LIBRARY_PORT}, {GENERATED_PORT}, {TRANSFORMERS_PORT}, "
+            "package.module:name or path/file.py:name",
         )
     if source.endswith(".py"):
         if not (path := request.path(options.PORT, source)).is_file():

@@ -1,36 +1,63 @@
-"""Gathers the cases' records, for the terminal, report.json and the exit code."""
+"""Gathers the cases' records, for the terminal, the report and the exit code."""
 
+import contextlib
+import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
 from conformance.plugin import options
+from conformance.plugin.coverage_run import CoverageRun
+from conformance.plugin.judge_process import CLUSTER
 from conformance.plugin.settings import Settings
+from conformance.report.coverage_table import coverage_lines, under_floors
+from conformance.report.matrix import matrix_lines
+from conformance.report.pictures import Gallery
 from conformance.report.records import write_report
 
-# The attribute of a test report that holds the case's record.
+# The attributes of a test report that hold the case's record, and what the report may draw of it.
 RECORD = "hp_record"
+PICTURE = "hp_picture"
+# How much of a killed run its report may lack.
+_REWRITE_SECONDS = 10
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    """`problems` fail the run although no case has failed."""
+
+    def __init__(
+        self, config: pytest.Config, settings: Settings, coverage: CoverageRun | None, problems: list[str]
+    ) -> None:
         self._settings = settings
+        self._coverage = coverage
+        self._problems = problems
+        self._cluster = config.stash.get(CLUSTER, None)
         self._records: list[dict[str, Any]] = []
-        self._has_the_last_word = not hasattr(config, "workerinput") and not config.getoption("collectonly")
-        if settings.report and self._has_the_last_word:
-            try:
-                settings.report.mkdir(parents=True, exist_ok=True)
-                # An earlier run's report must not pass for this one's, if this one is killed.
-                write_report(settings.report, [], complete=False)
-            except OSError as error:
-                raise options.REPORT.error(
-                    str(settings.report), f"it can't be written: {error.strerror}"
-                ) from None
+        self._gallery = Gallery()
+        self._tables: dict[str, Any] | None = None
+        self._written: list[str] = []
+        self._written_at = 0.0
+        self._complete = False
+        self._lost_a_worker = False
+        self._has_the_last_word = has_the_last_word(config)
+        if self._has_the_last_word:
+            self._try_the_folders()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._lost_a_worker |= bool(error)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if record := getattr(report, RECORD, None):
-            self._records.append(record)
+        if not self._has_the_last_word or not (record := getattr(report, RECORD, None)):
+            return
+        self._records.append(record)
+        if picture := getattr(report, PICTURE, None):
+            self._gallery.offer(record, picture)
+        if len(self._records) == 1 or time.monotonic() - self._written_at > _REWRITE_SECONDS:
+            with contextlib.suppress(OSError):  # the last write will say so
+                self._write_report()
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         return ("refused", "r", "REFUSED") if getattr(report, RECORD, {}).get("status") == "refused" else None
@@ -38,20 +65,88 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._has_the_last_word:
             return
-        is_red = not self._judged_something() or (self._settings.strict and self._stale())
+        ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._complete = ran_to_the_end and not (
+            session.shouldfail or session.shouldstop or self._lost_a_worker
+        )
+        self._settle_passing_list()
+        if self._coverage and self._settings.coverage and self._complete:
+            with self._writing("coverage", self._settings.coverage.folder):
+                self._tables = self._coverage.write()
+                self._problems += under_floors(self._tables)
+        if self._settings.report:
+            with self._writing(
+                "report", f"{self._settings.report / 'report.json'}, and index.html beside it"
+            ):
+                self._write_report()
+        is_red = self._problems or not self._judged_something() or (self._settings.strict and self._stale())
         if is_red and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if self._settings.report:
-            ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            complete = ran_to_the_end and not session.shouldfail and not session.shouldstop
-            write_report(self._settings.report, self._records, complete=complete, stale=self._stale())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._has_the_last_word:
             return
         terminalreporter.write_sep("-", "conformance")
-        for line in self._lines():
+        lines = coverage_lines(self._tables) if self._tables else []
+        lines += matrix_lines(self._records, terminalreporter.config.get_terminal_writer().fullwidth)
+        for line in [*lines, *self._remarks(), *self._written]:
             terminalreporter.write_line(line)
+        for problem in self._problems:
+            terminalreporter.write_line(f"RUN FAILED: {problem}", red=True)
+
+    def _try_the_folders(self) -> None:
+        """Before the run, not after it."""
+        option, folder = options.REPORT, self._settings.report
+        try:
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                # An earlier run's report must not pass for this one's, if this one is killed.
+                self._write_report()
+            if self._settings.coverage:
+                option, folder = options.COV, self._settings.coverage.folder
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "coverage.xml").touch()
+                (folder / "coverage.xml").unlink(missing_ok=True)
+        except OSError as error:
+            raise option.error(str(folder), f"it can't be written: {error.strerror}") from None
+
+    @contextlib.contextmanager
+    def _writing(self, what: str, where: object) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            self._problems.append(f"the {what} can't be written: {error}")
+        else:
+            self._written.append(f"{what}: {where}")
+
+    def _write_report(self) -> None:
+        if self._settings.report:
+            write_report(
+                self._settings.report,
+                self._records,
+                complete=self._complete,
+                stale=self._stale(),
+                problems=self._problems,
+                gallery=self._gallery,
+                coverage=self._tables,
+                cluster=self._cluster,
+            )
+        self._written_at = time.monotonic()
+
+    def _settle_passing_list(self) -> None:
+        if not (passing := self._settings.passing):
+            return
+        for record in self._records:  # those that a marker or another plugin skipped; the others have failed
+            if objection := passing.objection(record["id"], record["status"], record["reason"]):
+                self._problems.append(f"{record['id']}: {objection}")
+        new = {record["id"] for record in self._records if record["status"] == "passed"} - passing.ids
+        if self._settings.updates_passing:
+            with self._writing("passing list", f"{len(new)} added to {passing.path}"):
+                passing.add(new)
+        elif new:
+            self._written.append(
+                f"passing list: {len(new)} not in it yet; {options.PASSING_UPDATE} adds them"
+            )
 
     def _judged_something(self) -> bool:
         return any(record["status"] in ("passed", "failed") for record in self._records)
@@ -60,22 +155,13 @@ class Summary:
         entries = self._settings.known_failures
         return [f"line {entry.line}: {entry.cases}" for entry in entries if entry.is_stale(self._records)]
 
-    def _lines(self) -> list[str]:
-        by_family: dict[str, Counter[str]] = {}
+    def _remarks(self) -> list[str]:
         remarks: Counter[str] = Counter()
         for record in sorted(self._records, key=lambda record: (record["family"], record["mesh"])):
-            port = f" {record['port']}" if len(self._settings.ports) > 1 else ""
-            by_family.setdefault(f"{record['family']} {record['mesh']}{port}", Counter())[
-                record["status"]
-            ] += 1
             remarks.update(f"note: {note}" for note in record["notes"])
             if record["status"] in ("refused", "skipped"):
                 remarks[f"{record['status']}: {record['reason']}"] += 1
-        lines = [
-            f"{title}: {', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}"
-            for title, counts in by_family.items()
-        ]
-        lines += [f"{remark} ({count} x)" for remark, count in remarks.items()]
+        lines = [f"{remark} ({count} x)" for remark, count in remarks.items()]
         lines += [f"STALE known failure, which passes now: {entry}" for entry in self._stale()]
         idle = [
             str(entry.line)
@@ -88,6 +174,10 @@ class Summary:
             lines.append("no case passed or failed, so this run shows nothing and fails")
         if not self._settings.snapshots:
             lines.append("no snapshot was compared; --hp-snapshots DIR names their folder")
-        if self._settings.report:
-            lines.append(f"report: {self._settings.report / 'report.json'}")
+        if not self._complete:
+            lines.append("the run did not reach its end, so these results are incomplete")
         return lines
+
+
+def has_the_last_word(config: pytest.Config) -> bool:
+    return not hasattr(config, "workerinput") and not config.getoption("collectonly")

@@ -1,18 +1,22 @@
 """report.json. Fields may be added; none may go or change its meaning."""
 
 import json
-import os
+import math
 import textwrap
 from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from conformance.cases import Case
-from conformance.findings import Finding, Outcome
+from conformance.findings import Finding, Outcome, Reading
+from conformance.ranks.cluster import Cluster
+from conformance.report.files import replace_text
+from conformance.report.page import render
+from conformance.report.pictures import Gallery
 
 SCHEMA = 1
+_READINGS_KEPT = 150
 
 
 def case_record(case: Case, outcome: Outcome, seconds: float, rerun: str) -> dict[str, Any]:
@@ -26,11 +30,36 @@ def case_record(case: Case, outcome: Outcome, seconds: float, rerun: str) -> dic
         "check": case.check,
         "seconds": round(seconds, 3),
         "status": outcome.status,
-        "finding": finding and {**asdict(finding), "ranks": list(finding.ranks), "rerun": rerun},
+        "finding": finding and _finding_record(finding, rerun),
         "reason": outcome.reason,
         "notes": outcome.notes,
         "known_failure_lines": [],
     }
+
+
+def _finding_record(finding: Finding, rerun: str) -> dict[str, Any]:
+    readings = [
+        {"name": each.name, "error": _rounded(each.error), "bound": _rounded(each.bound)}
+        for each in _thinned(finding.readings, finding.where)
+    ]
+    return {**vars(finding), "ranks": list(finding.ranks), "readings": readings, "rerun": rerun}
+
+
+def _thinned(readings: Sequence[Reading], where: str) -> list[Reading]:
+    """Of each stretch of a deep model, the one that the finding names, or else the worst."""
+    stretch = math.ceil(len(readings) / _READINGS_KEPT) or 1
+    return [
+        max(
+            readings[start : start + stretch],
+            key=lambda each: (each.name == where, each.error > each.bound, each.error),
+        )
+        for start in range(0, len(readings), stretch)
+    ]
+
+
+def _rounded(value: float) -> float | None:
+    """JSON has no infinity."""
+    return float(f"{value:.3g}") if math.isfinite(value) else None
 
 
 def failure_text(case: Case, finding: Finding, rerun: str) -> str:
@@ -39,15 +68,32 @@ def failure_text(case: Case, finding: Finding, rerun: str) -> str:
 
 
 def write_report(
-    folder: Path, records: list[dict[str, Any]], *, complete: bool, stale: Sequence[str] = ()
+    folder: Path,
+    records: list[dict[str, Any]],
+    *,
+    complete: bool,
+    stale: Sequence[str] = (),
+    problems: Sequence[str] = (),
+    gallery: Gallery | None = None,
+    coverage: dict[str, Any] | None = None,
+    cluster: Cluster | None = None,
 ) -> None:
     report = {
         "schema": SCHEMA,
         "versions": {name: version(name) for name in ("torch", "transformers", "hyper-parallel")},
         "complete": complete,
         "stale_known_failures": list(stale),
+        "problems": list(problems),
+        "torchrun": cluster
+        and {
+            "world_size": cluster.world_size,
+            "nodes": cluster.nodes,
+            "device": cluster.device_type,
+            "backend": cluster.backend,
+        },
         "cases": sorted(records, key=lambda record: record["id"]),
+        **(gallery or Gallery()).fields(),
+        "coverage": coverage,
     }
-    draft = folder / f"report.json.{os.getpid()}"
-    draft.write_text(json.dumps(report, indent=1) + "\n")
-    draft.replace(folder / "report.json")
+    replace_text(folder / "report.json", json.dumps(report, indent=1) + "\n")
+    replace_text(folder / "index.html", render(report))

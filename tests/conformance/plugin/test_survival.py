@@ -1,11 +1,11 @@
 import os
 import signal
 import subprocess
-import time
 from xml.etree import ElementTree
 
 import pytest
 
+from tests.processes import wait_until
 from tests.running import PYTEST, environment, port, run_pytest, with_ports
 
 ONE_CASE = "--hp-family qwen3 --hp-variant base --hp-mesh tp=2 --hp-check forward"
@@ -85,13 +85,6 @@ def test_strict_fails_a_refusal(tmp_path):
 def is_alive(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return bool(state.strip()) and "Z" not in state
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

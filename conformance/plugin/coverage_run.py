@@ -1,0 +1,40 @@
+"""Has coverage.py measure the judge and the ranks of one run, whichever xdist worker started them."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from conformance.report.coverage_table import CoveragePlan, merged, read_lines, write_coverage
+
+
+class CoverageRun:
+    def __init__(self, plan: CoveragePlan) -> None:
+        self._plan = plan
+        self._folder = Path(tempfile.mkdtemp(prefix="hp-coverage-"))
+        # Not `source`, with which each of the ranks' many saves would walk the folders.
+        patterns = [str(path if path.is_file() else path / "*") for path in plan.sources.values()]
+        lines = [
+            "[run]",
+            f"data_file = {self._folder / 'data'}",
+            "parallel = true",
+            "disable_warnings = no-data-collected",
+            "include =",
+            *(f"    {pattern}" for pattern in patterns),
+        ]
+        (self._folder / "settings.ini").write_text("\n".join(lines).replace("$", "$$"), "utf-8")
+
+    def variables(self) -> dict[str, str | None]:
+        """With these, coverage.py starts by itself in a new Python process. An outer run's would win."""
+        return {"COVERAGE_PROCESS_START": str(self._folder / "settings.ini"), "COVERAGE_PROCESS_CONFIG": None}
+
+    def write(self) -> dict[str, Any]:
+        parts = []
+        for data_file in self._folder.glob("data.*"):
+            with contextlib.suppress(ValueError):  # its rank was killed in mid-save, and counts for nothing
+                parts.append(read_lines([data_file], self._folder))
+        return write_coverage(self._plan, merged(parts))
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
