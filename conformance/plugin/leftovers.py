@@ -19,8 +19,14 @@ _CHECK_AND_PORT = re.compile(rf"=\d+-(?:{'|'.join(CHECKS)})(.*)")
 
 def leftovers(settings: Settings, model_as_typed: str | None) -> list[str]:
     whole = replace(settings, meshes=[], checks=[], variants=[])
-    selections = (settings, replace(whole, level="quick"), replace(whole, level="full"))
-    cases = [case for selection in selections for case in select_cases(selection)]
+    cases = select_cases(settings) + select_cases(replace(whole, level="quick"))
+    # The full level has tens of thousands of cases, and is mostly not needed.
+    if not _unused(settings, cases, model_as_typed):
+        return []
+    return _unused(settings, cases + select_cases(replace(whole, level="full")), model_as_typed)
+
+
+def _unused(settings: Settings, cases: list[Case], model_as_typed: str | None) -> list[str]:
     # With every family in the run, a name that is none of them is left over too.
     families = None if EVERY_RULE in settings.families else [family.name for family in settings.families]
     found = []

@@ -67,10 +67,12 @@ def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork:
                 pid = _spawn_worker(connection_fd, files, requests_fd)
             os.close(connection_fd)
             running[pid] = files
+            save_coverage()
         _record_exits(running)
     # The owner is gone without a word.
     for pid in running:
         os.kill(pid, signal.SIGKILL)
+    save_coverage()
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 

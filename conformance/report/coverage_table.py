@@ -59,24 +59,23 @@ def merged(parts: Iterable[Lines]) -> Lines:
 def write_coverage(plan: CoveragePlan, in_run: Lines) -> dict[str, Any]:
     """Writes coverage.py's HTML and XML of both together, and returns the tables for report.json."""
     import coverage
+    from coverage.python import PythonFileReporter
 
     runs = {"conformance": in_run}
     if plan.unit_data:
         runs["unit"] = read_lines([plan.unit_data], plan.unit_data.parent)
     runs["both"] = merged(runs.values())
     files = [str(path) for path in plan.files()]
-    counts: dict[str, Counter[str]] = {file: Counter() for file in files}
+    # A project's own settings, such as `omit`, must not take a module from under its floor unseen.
+    measured = coverage.Coverage(data_file=None, config_file=False)
+    measured.get_data().add_lines({file: runs["both"].get(file, set()) for file in files})
+    counts: dict[str, Counter[str]] = {}
     try:
-        for run, lines in runs.items():
-            # A project's own settings, such as `omit`, must not take a module from under its floor unseen.
-            measured = coverage.Coverage(data_file=None, config_file=False)
-            measured.get_data().add_lines({file: lines.get(file, set()) for file in files})
-            for file in files:
-                _, statements, _, missing, _ = measured.analysis2(file)
-                counts[file]["statements"], counts[file][run] = (
-                    len(statements),
-                    len(statements) - len(missing),
-                )
+        for file in files:
+            source = PythonFileReporter(file, measured)
+            statements = source.lines()
+            ran = {run: statements & source.translate_lines(own.get(file, ())) for run, own in runs.items()}
+            counts[file] = Counter(statements=len(statements), **{run: len(ran[run]) for run in runs})
         measured.html_report(files, directory=str(plan.folder / "html"), skip_empty=True)
         measured.xml_report(files, outfile=str(plan.folder / "coverage.xml"))
     except coverage.CoverageException as error:

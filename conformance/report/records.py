@@ -58,8 +58,8 @@ def _thinned(readings: Sequence[Reading], where: str) -> list[Reading]:
 
 
 def _rounded(value: float) -> float | None:
-    """JSON has no infinity."""
-    return float(f"{value:.3g}") if math.isfinite(value) else None
+    """JSON has no infinity, and a plot no room for what is next to it."""
+    return float(f"{value:.3g}") if value < 1e300 else None
 
 
 def failure_text(case: Case, finding: Finding, rerun: str) -> str:

@@ -1,9 +1,16 @@
 import json
+import math
 import re
+import sys
 
 import pytest
 
+from conformance.cases import Case, PortSpec
+from conformance.families.subject import Family, Subject
+from conformance.findings import Finding, Outcome, Reading
+from conformance.meshes import parse_mesh
 from conformance.report.matrix import matrix_lines
+from conformance.report.records import case_record, write_report
 from fixtures.ports.disruptive import MARKUP
 from tests.browser import CHROMIUM, browser
 from tests.running import port, run_pytest, with_ports
@@ -68,6 +75,20 @@ def test_the_error_crosses_its_bound_at_the_fault(run):
         assert over(finding)[0] == finding["where"] != finding["readings"][0]["name"]
     assert "lm_head" in over(forward)
     assert all(name.endswith(("q_norm.weight", "k_norm.weight")) for name in over(backward))
+
+
+def test_nan_and_huge_errors_of_a_deep_model_stay_valid_json_and_are_drawn(tmp_path):
+    readings = [Reading(f"layer {number}", 0.0, 1e-6) for number in range(1000)]
+    readings[500:502] = Reading("named", math.inf, 1e-6), Reading("next", math.inf, 1e-6)
+    readings[900] = Reading("huge", sys.float_info.max, 1e-6)
+    case = Case(Subject(Family("deep")), PortSpec("p", "p"), parse_mesh("tp=2"), "forward", 1)
+    outcome = Outcome("failed", Finding("value", "named", (0,), "wrong", tuple(readings)))
+    write_report(tmp_path, [case_record(case, outcome, 0, "pytest")], complete=True)
+    report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    kept = report["cases"][0]["finding"]["readings"]
+    assert len(kept) <= 150
+    assert [each["name"] for each in kept if each["error"] is None] == ["named", "huge"]
+    assert (tmp_path / "index.html").read_text().count('class="over"') == 2
 
 
 def test_one_variants_shards_are_kept_with_like_layers_folded(run):
