@@ -47,7 +47,13 @@ def error_plot(readings: list[dict[str, Any]], where: str) -> Element:
     plot.append(tag("text", readings[0]["name"], x=_LEFT, y=_HEIGHT - 8))
     if readings[1:]:
         plot.append(tag("text", readings[-1]["name"], x=_RIGHT, y=_HEIGHT - 8, text_anchor="end"))
-    for x in [x for x, each in zip(xs, readings, strict=True) if each["name"] == where][:1]:
+    # In the backward pass a finding may name a module, while the readings are of weights.
+    names = [each["name"] for each in readings]
+    inside = [x for x, name in zip(xs, names, strict=True) if name.startswith(f"{where}.")]
+    wrong_there = [
+        x for x, each in zip(xs, readings, strict=True) if each["name"] == where and _is_over(each)
+    ]
+    for x in (wrong_there or inside)[:1]:
         plot.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="named"))
     caption = (
         "Relative error (dots) and its bound (line), in the order of the pass. "
