@@ -7,6 +7,7 @@ from hyper_parallel.core.shard import strict_layouts
 from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
 from hyper_parallel.distributed.checkpoint.resuming import load_checkpoint, save_checkpoint
 from hyper_parallel.distributed.clipping import clip_grad_norm_
+from hyper_parallel.distributed.replacement import module_replacement
 from hyper_parallel.distributed.training import train_step
 from hyper_parallel.infer import GenerationConfig, generate
 
@@ -18,6 +19,7 @@ __all__ = [
     "from_pretrained",
     "generate",
     "load_checkpoint",
+    "module_replacement",
     "parallelize",
     "save_checkpoint",
     "save_pretrained",

@@ -15,6 +15,8 @@ from conformance.families.reference import auxiliary_loss_options
 from conformance.families.subject import BASE
 
 _LABELLED = "right-padded"
+# Where the library compares its ranks' inputs. That is no part of how a model is split.
+_BOOKKEEPING = "hyper_parallel/distributed/agreement.py"
 
 
 def run(trial: Trial) -> dict[str, list[str]]:
@@ -37,7 +39,7 @@ def run(trial: Trial) -> dict[str, list[str]]:
         judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
     if trial.port_is_library and _LABELLED in names:
         judge_program(trial, library_step(trial.case.subject), holdings)
-    schedule = groupby(f"{call.op}{call.place}" for call in collectives)
+    schedule = groupby(f"{call.op}{call.place}" for call in collectives if _BOOKKEEPING not in call.caller)
     return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 
 

@@ -17,10 +17,12 @@ from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
 
 _FEATURES = "image features"
+_LOUD = 1e4
+_IN_SNAPSHOTS = ("no image", "one image", "two images", "mixed images", "a video")
 
 
 def run(trial: Trial) -> dict[str, Any] | None:
-    if not trial.case.subject.family.sees_images:
+    if not trial.case.subject.sees_images:
         raise Skip("the family has no vision tower")
     holdings = build_and_map(trial)
     if trial.port_is_library:
@@ -29,7 +31,27 @@ def run(trial: Trial) -> dict[str, Any] | None:
     for name in IMAGE_SETS:
         program = Program(f"the batch with {name}", _train_on_images, (name,), optional)
         judge_program(trial, program, holdings)
-    return {name: _judge_coverage(trial, name) for name in IMAGE_SETS} if trial.port_is_library else None
+    if not trial.port_is_library:
+        return None
+    judge_program(
+        trial, Program("large values in the padding", _with_loud_padding, ("two images",)), holdings
+    )
+    packings = {name: _judge_coverage(trial, name) for name in IMAGE_SETS if name != "a video and an image"}
+    return {name: packings[name] for name in _IN_SNAPSHOTS}
+
+
+def _with_loud_padding(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
+    """No real patch is all zeros."""
+
+    def fill(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        return (args[0].masked_fill((args[0] == 0).all(1, keepdim=True), _LOUD),)
+
+    with _patch_embedding(model).register_forward_pre_hook(fill):
+        return _train_on_images(model, rows, name)
+
+
+def _patch_embedding(model: nn.Module) -> nn.Module:
+    return next(module for name, module in model.named_modules() if name.endswith("patch_embed"))
 
 
 def _train_on_images(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
@@ -40,7 +62,8 @@ def _train_on_images(model: nn.Module, rows: Rows, name: str) -> dict[str, Tenso
     def watch(_: str, output: Any) -> None:
         for kind in ("image_outputs", "video_outputs"):
             if features := getattr(getattr(output, kind, None), "pooler_output", None):
-                seen[_FEATURES] = torch.cat([whole(rows_of_image) for rows_of_image in features])
+                title = _FEATURES + " of the video" * (kind == "video_outputs" and _FEATURES in seen)
+                seen[title] = torch.cat([whole(rows_of_image) for rows_of_image in features])
         seen.update(rows.results(batch, output))
 
     rows.train(model, {name: batch}, watch)
@@ -73,7 +96,7 @@ def _embedded_patches(name: str) -> list[int | None]:
     batch = make_batch(built.case.subject, name, built.shard)
     numbers = _numbered_patches(batch)
     entered: list[list[float]] = []
-    embedding = next(module for fqn, module in built.model.named_modules() if fqn.endswith("patch_embed"))
+    embedding = _patch_embedding(built.model)
     with embedding.register_forward_pre_hook(lambda _, args: entered.extend(args[0].tolist())):
         built.model(**on_device(batch.inputs))
     return [numbers.get(tuple(patch)) for patch in entered]

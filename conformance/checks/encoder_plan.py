@@ -1,19 +1,26 @@
 """Properties of the library's image planner, on drawn image sets and topologies."""
 
+import math
 from collections import defaultdict
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from conformance.checks.drawing import visit_draws
 from conformance.driving.trial import Trial
 from conformance.findings import Failure
 from hyper_parallel.distributed.encoder_parallel import planner
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderSegment, EncoderWorkItem
+from hyper_parallel.models.qwen2_vl.adapter import images
 
 _WHERE = "plan_segments"
 _EXAMPLES = 60
+_IMAGE_TOKEN = 1
 # Each image's blocks of patches, the buckets, the ranks in a bucket, and the patches in a block.
 _SETUPS = st.tuples(
     st.lists(st.integers(1, 30), max_size=9), st.integers(1, 4), st.integers(1, 4), st.sampled_from([1, 4])
@@ -46,19 +53,50 @@ def _cost(item: EncoderWorkItem) -> int:
 
 
 def _problem(lengths: list[int], buckets: int, seats: int, alignment: int) -> str | None:
-    items = [
-        EncoderWorkItem(index, 0, length, length, stop - length, length, stop - length, stop)
-        for index, (length, stop) in enumerate(zip(lengths, accumulate(lengths), strict=True))
-    ]
+    batch = _batch_with(lengths, alignment)
+    items = images.parse_images(batch, math.isqrt(alignment), _IMAGE_TOKEN)
     plan = planner.plan_segments(items, buckets * seats, cost=_cost, encoder_cp=seats, alignment=alignment)
     if len(plan) != buckets * seats or not all(plan):
         return "a rank has no segment, not even a dummy, so it would miss the collectives"
     by_bucket = [plan[start : start + seats] for start in range(0, len(plan), seats)]
     return (
-        _packing_problem(by_bucket, alignment)
+        _span_problem(items, lengths, batch["input_ids"])
+        or _packing_problem(by_bucket, alignment)
         or _coverage_problem(plan, items)
         or _balance_problem(by_bucket, items)
     )
+
+
+def _batch_with(lengths: list[int], alignment: int) -> dict[str, Any]:
+    """Three images to a row, with a text token before each."""
+    side = math.isqrt(alignment)
+    rows = [
+        [
+            token
+            for length in lengths[start : start + 3]
+            for token in [0] + [_IMAGE_TOKEN] * (length // alignment)
+        ]
+        for start in range(0, len(lengths), 3)
+    ]
+    return {
+        "input_ids": pad_sequence([torch.tensor(row) for row in rows or [[0]]], True, padding_side="left"),
+        "pixel_values": torch.empty(sum(lengths), 0),
+        "image_grid_thw": torch.tensor([[1, side, length // side] for length in lengths]).view(-1, 3).long(),
+    }
+
+
+def _span_problem(items: list[EncoderWorkItem], lengths: list[int], input_ids: Tensor) -> str | None:
+    if [(item.payload_start, item.payload_stop) for item in items] != list(
+        pairwise([0, *accumulate(lengths)])
+    ):
+        return "the images' rows of pixels don't follow each other"
+    claimed = [
+        [item.batch_index, item.decoder_token_start + step]
+        for item in items
+        for step in range(item.decoder_token_length)
+    ]
+    is_right = claimed == (input_ids == _IMAGE_TOKEN).nonzero().tolist()
+    return None if is_right else "the images' spans are not the placeholders of the sequence"
 
 
 def _packing_problem(by_bucket: list[list[list[EncoderSegment]]], alignment: int) -> str | None:

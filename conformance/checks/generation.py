@@ -1,4 +1,4 @@
-"""Greedy tokens and each step's logits, on left-padded prompts that end at different steps."""
+"""Greedy tokens and each step's logits, on left-padded prompts that end at different steps, in each mode."""
 
 from functools import partial
 from typing import Any
@@ -7,34 +7,75 @@ from conformance.driving import decoding
 from conformance.driving.decoding import Decoded, Truth
 from conformance.driving.expectations import exact_reference, remembered
 from conformance.driving.trial import Trial
+from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
+from conformance.ports.library import prefix_length
+
+_UNCACHED, _ALONE = "without a cache", "for one row alone"
 
 
 def run(trial: Trial) -> dict[str, list[str]] | None:
-    subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
+    subject = trial.case.subject
     names = ["prompts"] + ["one-token prompts"] * subject.variant.odd_lengths
-    names += ["mixed images"] * subject.family.sees_images
-    loops = {"generate": "generate"}
-    if trial.port_is_library:
-        loops["generate_with_own_loop"] = "hyper_parallel.generate"
+    names += ["mixed images"] * subject.sees_images
     trial.build_port()
-    facts = {}
+    facts, loops = {}, decoding.loops(trial)
+    # Variants that leave the cache as it is add nothing to the further modes.
+    goes_further = (
+        subject.variant.name == subject.family.variants[0].name
+        or "window" in subject.variant.name
+        or trial.case.mesh.size("tp") < trial.case.mesh.world_size
+    )
     for name in names:
-        truths = [
-            remembered(subject, ("generation", name, shard), partial(_decode_reference, subject, name, shard))
-            for shard in shards
-        ]
+        truths = _truths(trial, name)
         for method, title in loops.items():
             decoded = _judge(trial, method, truths, f"{title} on the {name} batch")
         facts[name] = [" ".join(map(str, row)) for row in decoded.tokens.tolist()]
+        for method, how in _cache_modes(trial, truths[0]).items() if goes_further else ():
+            _judge(trial, method, truths, f"hyper_parallel.generate {how}, on the {name} batch")
+    for mode in (_UNCACHED, _ALONE) if goes_further and not subject.checkpoint else ():
+        method, title = list(loops.items())[-1]
+        _judge(trial, method, _truths(trial, "prompts", mode), f"{title} {mode}")
     if decoded.logits is None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
     # In a narrower dtype near-ties fall differently on each processor.
     return facts if subject.dtype == "float64" else None
 
 
-def _decode_reference(subject: Subject, name: str, shard: int) -> Truth:
+def _cache_modes(trial: Trial, truth: Truth) -> dict[str, str]:
+    """The library's own. Each must give what the whole prompt does with a plain cache."""
+    config = reference_config(trial.case.subject).get_text_config()
+    has_cp = trial.case.mesh.size("cp") > 1
+    modes = {"generate_with_a_sharded_cache": "with a context-parallel cache"} if has_cp else {}
+    if prefix_length(truth.arguments) > 0 and not getattr(config, "use_bidirectional_attention", False):
+        modes["generate_after_a_prefix"] = "after a prefix"
+        if has_cp:
+            modes["generate_after_a_sharded_prefix"] = "after a prefix that is sharded by context"
+            modes["generate_sharded_after_a_whole_prefix"] = (
+                "with a context-parallel cache after a whole prefix"
+            )
+    return modes if trial.port_is_library else {}
+
+
+def _truths(trial: Trial, name: str, mode: str = "") -> list[Truth]:
+    subject = trial.case.subject
+    return [
+        remembered(
+            subject, ("generation", name, mode, shard), partial(_decode_reference, subject, name, mode, shard)
+        )
+        for shard in range(trial.case.mesh.data_shards)
+    ]
+
+
+def _decode_reference(subject: Subject, name: str, mode: str, shard: int) -> Truth:
     arguments = decoding.prompt_arguments(subject, name, shard)
+    if mode:
+        arguments |= {"use_cache": mode != _UNCACHED, "max_new_tokens": 3}
+        if mode == _ALONE:  # without its padding
+            real = arguments["attention_mask"][0].bool()
+            arguments |= {key: arguments[key][:1, real] for key in ("input_ids", "attention_mask")}
+        greedy = exact_reference(subject).generate(**arguments)  # type: ignore[operator]
+        return decoding.follow(subject, arguments, greedy.sequences[:, arguments["input_ids"].shape[1] :])
     start = arguments["input_ids"].shape[1]
     model: Any = exact_reference(subject)
     unstopped = model.generate(**arguments).sequences[:, start:]

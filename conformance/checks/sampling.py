@@ -1,10 +1,11 @@
-"""Sampling from another random state on each rank. Ranks that share rows must draw the same tokens."""
+"""Sampling from another random state on each rank: the same tokens, from the right distribution."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from conformance.compare.distributions import Filters, distribution_problem
 from conformance.driving import decoding
 from conformance.driving.decoding import Decoded, Truth
 from conformance.driving.trial import Trial
@@ -16,34 +17,24 @@ _HOT, _COLD = 20.0, 0.001
 # A token this many temperatures below the best is as good as never drawn.
 _OUT_OF_REACH = 30
 _DURING = "sampling"
+_DRAWS, _PROMPT_LENGTH = 256, 2
+_FILTERS = Filters(temperature=0.6, top_k=8, top_p=0.7, repetition_penalty=1.7)
 
 
 def run(trial: Trial) -> None:
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
+    _judge_distribution(trial)
 
 
 def _judge(trial: Trial, options: dict[str, Any]) -> None:
     subject, shards = trial.case.subject, range(trial.case.mesh.data_shards)
     arguments = [{**decoding.prompt_arguments(subject, "prompts", shard), **options} for shard in shards]
-    everywhere = trial.pool.run(_sample, arguments, subject.seed)
-    for shard in shards:
-        by_rank = {rank: everywhere[rank] for rank in trial.ranks_of_shard(shard)}
-        decoding.require_same_tokens(by_rank, _DURING, "\neach rank draws from a random state of its own")
+    for shard, by_rank in enumerate(_draw(trial, "generate", arguments)):
         tokens = next(iter(by_rank.values())).tokens
-        if tokens.shape[1] != arguments[shard]["max_new_tokens"]:
-            raise Failure(
-                "structure",
-                "tokens",
-                by_rank,
-                f"sampling gave {tokens.shape[1]} tokens, not the number asked for",
-            )
         truth = decoding.follow(subject, arguments[shard], tokens)
-        if truth.routing.choices and subject.dtype != "float64":
-            trial.notes.append(
-                "sampled tokens were not held against the reference, whose experts may differ at ties"
-            )
+        if _may_route_otherwise(trial, truth):
             continue
         decoding.require_logit_shapes(by_rank, truth, _DURING)
         problems = {
@@ -57,10 +48,54 @@ def _judge(trial: Trial, options: dict[str, Any]) -> None:
             )
 
 
-def _sample(arguments_by_shard: list[dict[str, Any]], seed: int) -> Decoded:
+def _judge_distribution(trial: Trial) -> None:
+    """One token for many copies of one prompt."""
+    subject = trial.case.subject
+    one: dict[str, Any] = decoding.prompt_arguments(subject, "prompts", 0) | {"max_new_tokens": 1}
+    one |= {name: one[name][1:2, -_PROMPT_LENGTH:] for name in ("input_ids", "attention_mask")}
+    truth = decoding.follow(subject, one, torch.zeros(1, 1, dtype=torch.long))
+    if _may_route_otherwise(trial, truth):
+        return
+    many: dict[str, Any] = one | {
+        name: one[name].repeat(_DRAWS, 1) for name in ("input_ids", "attention_mask")
+    }
+    many |= {"do_sample": True, "output_scores": True, "output_logits": False, **vars(_FILTERS)}
+    for method, title in decoding.loops(trial).items():
+        for by_rank in _draw(trial, method, [many] * trial.case.mesh.data_shards):
+            for rank, decoded in by_rank.items():
+                problem = distribution_problem(
+                    truth.logits, one["input_ids"], _FILTERS, decoded.tokens[:, 0], decoded.first_scores
+                )
+                if problem:
+                    message = f"{title} samples from another distribution than the reference, with {_FILTERS}"
+                    raise Failure("value", "tokens", [rank], f"{message}\n{problem}")
+
+
+def _draw(trial: Trial, method: str, arguments: list[dict[str, Any]]) -> list[dict[int, Decoded]]:
+    """By data shard and rank."""
+    everywhere, drawn = trial.pool.run(_sample, method, arguments, trial.case.subject.seed), []
+    for shard, own in enumerate(arguments):
+        drawn.append(by_rank := {rank: everywhere[rank] for rank in trial.ranks_of_shard(shard)})
+        decoding.require_same_tokens(by_rank, _DURING, "\neach rank draws from a random state of its own")
+        if (count := next(iter(by_rank.values())).tokens.shape[1]) != own["max_new_tokens"]:
+            raise Failure(
+                "structure", "tokens", by_rank, f"sampling gave {count} tokens, not the number asked for"
+            )
+    return drawn
+
+
+def _may_route_otherwise(trial: Trial, truth: Truth) -> bool:
+    if may := bool(truth.routing.choices) and trial.case.subject.dtype != "float64":
+        trial.notes.append(
+            "sampled tokens were not held against the reference, whose experts may differ at ties"
+        )
+    return may
+
+
+def _sample(method: str, arguments_by_shard: list[dict[str, Any]], seed: int) -> Decoded:
     # After the build, in which a port may have set one seed for all.
     torch.manual_seed(seed * dist.get_world_size() + dist.get_rank() + 1)
-    return decoding.decode_on_port("generate", arguments_by_shard, [])
+    return decoding.decode_on_port(method, arguments_by_shard, [])
 
 
 def _first_problem(decoded: Decoded, truth: Truth) -> tuple[int, str] | None:

@@ -18,6 +18,7 @@ from conformance.driving.trial import Trial
 from conformance.families.batches import make_batch
 from conformance.families.subject import Subject
 from conformance.findings import Failure, Skip, name_ranks
+from conformance.ports.library import prefix_length
 
 # A checkpoint's own generation config must not decide what is judged.
 _PLAIN = {
@@ -39,6 +40,8 @@ class Decoded:
 
     tokens: Tensor
     logits: Tensor | None
+    # What the first row's first token was drawn from, where the port was asked and says.
+    first_scores: Tensor | None = None
 
 
 @dataclass
@@ -50,6 +53,12 @@ class Truth:
     live: Tensor
     logits: Expected
     routing: Routing
+
+
+def loops(trial: Trial) -> dict[str, str]:
+    """The port's methods that decode, and what findings call them."""
+    own = {"generate_with_own_loop": "hyper_parallel.generate"} if trial.port_is_library else {}
+    return {"generate": "generate", **own}
 
 
 def prompt_arguments(subject: Subject, name: str, shard: int) -> dict[str, Any]:
@@ -85,8 +94,11 @@ def decode_on_port(method: str, arguments_by_shard: list[dict[str, Any]], routin
     ):
         raise Failure("structure", "tokens", [rank], "the result of generate does not begin with the prompts")
     steps = [whole(step) for step in getattr(result, "logits", None) or ()]
+    scores = getattr(result, "scores", None)
     return Decoded(
-        plain_copy(sequences[:, prompts.shape[1] :]), plain_copy(torch.stack(steps, 1)) if steps else None
+        plain_copy(sequences[:, prompts.shape[1] :]),
+        plain_copy(torch.stack(steps, 1)) if steps else None,
+        plain_copy(whole(scores[0])[0]) if scores else None,
     )
 
 
@@ -130,21 +142,23 @@ def locate_in_decoding(
     rank = failure.finding.ranks[0]
     truth = truths[trial.case.mesh.data_shard(rank)]
     shortened = [{**each.arguments, "max_new_tokens": step + 1} for each in truths]
+    # So that the reference's calls line up with the port's.
+    chunks = {"prefill_chunk_size": prefix_length(truth.arguments)} if "prefix" in method else {}
     replay = Replay(
-        functools.partial(_forced, truth.arguments, truth.tokens[:, : step + 1]),
+        functools.partial(_forced, truth.arguments, truth.tokens[:, : step + 1], **chunks),
         functools.partial(decode_on_port, method, shortened, []),
         rank,
     )
     return locate_forward(trial, replay, failure)
 
 
-def _forced(arguments: dict[str, Any], tokens: Tensor, reference: Any) -> Tensor:
+def _forced(arguments: dict[str, Any], tokens: Tensor, reference: Any, **options: Any) -> Tensor:
     start = arguments["input_ids"].shape[1]
 
     def force(input_ids: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, input_ids.shape[1] - start, None], 0)
 
     inputs = {name: value for name, value in arguments.items() if name in _PLAIN or isinstance(value, Tensor)}
-    inputs.update(do_sample=False, max_new_tokens=tokens.shape[1])
+    inputs.update(do_sample=False, max_new_tokens=tokens.shape[1], **options)
     steps = reference.generate(**inputs, logits_processor=transformers.LogitsProcessorList([force])).logits
     return torch.stack(steps, 1)

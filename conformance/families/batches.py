@@ -34,7 +34,12 @@ IMAGE_SETS: dict[str, ImageSet] = {
     "two images": (((1, 1),), ((3, 2),)),
     "mixed images": (((1, 2), (5, 3), (1, 1)), (), ((2, 2), (1, 3), (3, 1))),
     "a video": (((3, 3),), ()),
+    "one tiny image": (((1, 1),), ()),
+    # Its tokens lie across the middle of the row, where cp cuts.
+    "one huge image among small ones": (((1, 1), (6, 5), (1, 2)), ((1, 1), (2, 1), (1, 1), (1, 1))),
+    "a video and an image": (((3, 3),), ((2, 1),)),
 }
+_ON_ODD_SHARDS = {"one image": "no image", "a video and an image": "two images"}
 
 
 @dataclass
@@ -63,7 +68,7 @@ def batch_names(subject: Subject) -> list[str]:
     if subject.family.batch_builder:
         return list(_USERS_BATCHES)
     names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
-    return names + ["mixed images"] * subject.family.sees_images
+    return names + ["mixed images"] * subject.sees_images
 
 
 def make_batch(subject: Subject, name: str, shard: int) -> Batch:
@@ -72,10 +77,14 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
         return _users_batch(subject, load_object(builder)(_USERS_BATCHES.index(name), generator))
     config = reference_config(subject)
     if name in IMAGE_SETS:
-        # Every other data shard goes without, as a rank with only text does.
-        images = IMAGE_SETS["no image" if shard % 2 and name == "one image" else name]
+        # Every other data shard goes without a kind of input that the others have.
+        name = _ON_ODD_SHARDS.get(name, name) if shard % 2 else name
+        images = IMAGE_SETS[name]
+        # The towers with learned positions take a video's frames with a timestamp between them.
+        if "video" in name and hasattr(config.vision_config, "num_position_embeddings"):
+            images = (((1, 3),) * 3, *images[1:])
         inputs = _with_images(subject, config, images, generator)
-        inputs = _as_video(config, inputs) if name == "a video" else inputs
+        inputs = _first_row_as_video(config, inputs, len(images[0])) if "video" in name else inputs
     else:
         inputs = _text(subject, config, name, generator)
         if subject.variant.odd_lengths:  # and row counts that no mesh divides
@@ -102,16 +111,21 @@ def _users_batch(subject: Subject, made: Any) -> Batch:
     return Batch(inputs, mask.bool() if isinstance(mask, Tensor) else None, None)
 
 
-def _as_video(config: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The batch's one image, cut across into three frames."""
-    ids, kinds = inputs["input_ids"], inputs["mm_token_type_ids"]
-    _, height, width = inputs["image_grid_thw"][0].tolist()
+def _first_row_as_video(config: Any, inputs: dict[str, Any], images: int) -> dict[str, Any]:
+    """Its `images` become one video of three frames."""
+    ids, kinds = inputs["input_ids"].clone(), inputs["mm_token_type_ids"].clone()
+    grids, pixels = inputs["image_grid_thw"], inputs["pixel_values"]
+    ids[0] = ids[0].masked_fill(kinds[0].bool(), config.video_token_id)
+    kinds[0] *= 2
+    patches, width = int(grids[:images].prod(1).sum()), int(grids[0, 2])
+    others = {"pixel_values": pixels[patches:].clone(), "image_grid_thw": grids[images:]}
     return {
-        "input_ids": ids.masked_fill(kinds.bool(), config.video_token_id),
+        "input_ids": ids,
         "attention_mask": inputs["attention_mask"],
-        "mm_token_type_ids": 2 * kinds,
-        "pixel_values_videos": inputs["pixel_values"],
-        "video_grid_thw": torch.tensor([[3, height // 3, width]]),
+        "mm_token_type_ids": kinds,
+        "pixel_values_videos": pixels[:patches].clone(),
+        "video_grid_thw": torch.tensor([[3, patches // 3 // width, width]]),
+        **(others if len(grids) > images else {}),
     }
 
 
@@ -126,7 +140,7 @@ def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) 
     if name == "packed":
         starts = torch.tensor([[3, 11], [1, length - 1], [length // 2, length // 2], [0, 0]])
         positions = positions - (starts[:, None, :] * (positions[..., None] >= starts[:, None, :])).amax(-1)
-        if subject.family.sees_images:  # for text, time, height and width
+        if subject.sees_images:  # for text, time, height and width
             positions = positions.repeat(4, 1, 1)
         # With a mask or a cache, transformers lets the documents see one another.
         return {"input_ids": ids, "position_ids": positions, "use_cache": False}

@@ -1,9 +1,11 @@
 """The built-in families. Free of torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from conformance.families import axis_meshes
+from conformance.families import axis_meshes, towers
+from conformance.families.recorded import recorded_families
 from conformance.families.subject import BASE, Family, Variant, as_fields
 
 # Unlike sizes, so that no mix-up of two of them goes unseen. 2 and 4 divide them all.
@@ -16,16 +18,6 @@ _DECODER = {
     "num_key_value_heads": 4,
     "bos_token_id": None,
     "eos_token_id": None,
-}
-_TOWER = {
-    "depth": 2,
-    "hidden_size": 32,
-    "intermediate_size": 40,
-    "num_heads": 4,
-    "out_hidden_size": 64,
-    "patch_size": 2,
-    "window_size": 8,
-    "fullatt_block_indexes": [1],
 }
 
 
@@ -62,6 +54,7 @@ _EVERY_DECODER = (
     _sizes(vocab_size=97),
     _sizes(intermediate_size=83),
 )
+_LACKING_AXES = {"gpt_oss": ("cp",), "deepseek_v3": ("sp", "cp")}
 _EXPERTS = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
@@ -78,14 +71,43 @@ _EVERY_MOE = (
 )
 
 
-def _in_text_config(variant: Variant) -> Variant:
-    """The variant for a model whose decoder has a config of its own."""
-    fields = {
-        key if key == "tie_word_embeddings" else f"text_config.{key}": value for key, value in variant.fields
-    }
-    if width := fields.get("text_config.hidden_size"):
-        fields["vision_config.out_hidden_size"] = width
-    return replace(variant, fields=tuple(fields.items()))
+def _with_a_tower(name: str, tower: dict[str, Any], variants: Sequence[Variant], **decoder: Any) -> Family:
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+    text = {**_DECODER, **decoder, "rope_parameters": rope}
+    return Family(
+        name,
+        as_fields({"text_config": text, "vision_config": tower, **towers.TOKEN_IDS}),
+        (*(towers.in_text_config(variant, tower) for variant in variants), towers.hard_tower(tower)),
+        groups=("qwen",),
+        sees_images=True,
+        axis_cases=axis_meshes.tower_quick_level("num_experts" in decoder),
+        axis_meshes=axis_meshes.tower_full_level("num_experts" in decoder),
+    )
+
+
+def _recorded(family: Family) -> Family:
+    """With the axes that the library has for it. A Qwen one has linear attention, and may have a tower."""
+    experts = next((each.name for each in family.variants if each.name.endswith("_experts")), None)
+    is_qwen = family.name.startswith("qwen")
+    lacking = ("pp", "sp", "cp") if is_qwen else _LACKING_AXES.get(family.name, ())
+    quick, full = axis_meshes.without(lacking, experts)
+    family = replace(family, axis_cases=quick, axis_meshes=full)
+    if not is_qwen:
+        return family
+    heads = {"text_config.linear_num_key_heads": 3, "text_config.linear_num_value_heads": 6}
+    family = replace(
+        family, groups=("qwen",), variants=(*family.variants, _sizes("linear_num_key_heads", **heads))
+    )
+    if family.name != "qwen3_5":
+        return family
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    return replace(
+        family,
+        tower=as_fields({**towers.nested(towers.LEARNED_POSITIONS), "text_config.rope_parameters": rope}),
+        variants=(*family.variants, towers.hard_tower(towers.LEARNED_POSITIONS)),
+        axis_cases=(*quick, ("tp=2,encoder_cp=2", "base")),
+        axis_meshes=(*full, *axis_meshes.CUT_IMAGES_ON_TP),
+    )
 
 
 def _on_every_axis(family: Family) -> Family:
@@ -129,27 +151,21 @@ _FAMILIES = (
         ),
         groups=("qwen",),
     ),
-    Family(
-        "qwen2_5_vl",
-        as_fields(
-            {
-                "text_config": {
-                    **_DECODER,
-                    "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]},
-                },
-                "vision_config": _TOWER,
-                "image_token_id": 5,
-                "video_token_id": 6,
-                "vision_start_token_id": 7,
-                "vision_end_token_id": 8,
-            }
-        ),
-        tuple(map(_in_text_config, (*_EVERY_DECODER, _WINDOW))),
-        groups=("qwen",),
-        sees_images=True,
+    _with_a_tower("qwen2_vl", towers.PLAIN, (*_EVERY_DECODER, _WINDOW)),
+    _with_a_tower("qwen2_5_vl", towers.WINDOWED, (*_EVERY_DECODER, _WINDOW)),
+    _with_a_tower("qwen3_vl", towers.DEEPSTACK, (*_EVERY_DECODER, _ATTENTION_BIAS), head_dim=8),
+    _with_a_tower(
+        "qwen3_vl_moe",
+        towers.DEEPSTACK,
+        [each for each in (*_EVERY_MOE, _ATTENTION_BIAS) if each.name not in ("head_dim", "norm_topk_prob")],
+        head_dim=8,
+        **_EXPERTS,
     ),
     Family(
         "llama", as_fields(_DECODER), (*_EVERY_DECODER, _HEAD_DIM, _ATTENTION_BIAS, _switch(mlp_bias=True))
     ),
 )
-FAMILIES = {family.name: _on_every_axis(family) for family in _FAMILIES}
+FAMILIES = {
+    family.name: family
+    for family in (*map(_on_every_axis, _FAMILIES), *map(_recorded, recorded_families().values()))
+}

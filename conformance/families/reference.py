@@ -35,7 +35,10 @@ def reference_config(subject: Subject) -> Any:
         values = transformers.PreTrainedConfig.get_config_dict(subject.checkpoint)[0]
         values.pop("model_type")
     else:
-        values = _with_fields({}, subject.family.fields + subject.variant.fields)
+        tower = subject.family.tower if subject.sees_images else ()
+        values = _with_fields({}, subject.family.fields + tower + subject.variant.fields)
+        if tower:
+            values["vision_config"]["out_hidden_size"] = values["text_config"]["hidden_size"]
     config_class = transformers.CONFIG_MAPPING[subject.family.name]
     if subject.overrides:
         _check_known(config_class(**copy.deepcopy(values)), subject.overrides)
@@ -111,7 +114,7 @@ def _from_config(subject: Subject) -> nn.Module:
 
 
 def _auto_class(subject: Subject) -> Any:
-    if subject.family.sees_images:
+    if subject.sees_images:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -21,6 +21,8 @@ class Variant:
     odd_lengths: bool = False
     about_sizes: bool = False
     only_under_pp: bool = False
+    # It changes the tower, or gives a text model its own.
+    sees_images: bool = False
 
 
 BASE = Variant("base", about_sizes=True)
@@ -43,6 +45,8 @@ class Family:
     # For the library alone: (mesh, variant) pairs at the quick level, and more meshes at the full one.
     axis_cases: tuple[tuple[str, str], ...] = ()
     axis_meshes: tuple[str, ...] = ()
+    # For a text model that can have a tower: the fields that go with one.
+    tower: Fields = ()
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.
@@ -61,3 +65,7 @@ class Subject:
     seed: int = 0
     # What the exact reference computes in. Some models give NaN in float64.
     widest_dtype: str = "float64"
+
+    @property
+    def sees_images(self) -> bool:
+        return self.family.sees_images or self.variant.sees_images

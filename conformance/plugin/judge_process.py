@@ -18,7 +18,10 @@ CLUSTER = pytest.StashKey[Cluster]()
 PRELOAD = [
     "conformance.judge",
     *(f"conformance.checks.{check}" for check in CHECKS),
-    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in (each.removesuffix("_text") for each in FAMILIES)
+    ),
 ]
 
 

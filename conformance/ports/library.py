@@ -5,12 +5,16 @@ from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 import hyper_parallel
+from conformance.findings import Failure
 from conformance.ports.contract import Port
+from hyper_parallel.infer import prefill
 
 
 class LibraryPort(Port):
@@ -56,14 +60,66 @@ class LibraryPort(Port):
 
     def generate_with_own_loop(self, model: nn.Module, **arguments: Any) -> Any:
         """`hyper_parallel.generate`, behind the arguments and the result of transformers' own."""
-        logits = []
+        return _generate(model, arguments)
 
-        def record(input_ids: Tensor, scores: Tensor) -> Tensor:
-            logits.append(scores.clone())
-            return scores
+    def generate_with_a_sharded_cache(self, model: nn.Module, **arguments: Any) -> Any:
+        return _generate(model, arguments, context_parallel_cache=True)
 
-        settings = {name: arguments.pop(name) for name in ("max_new_tokens", "eos_token_id", "pad_token_id")}
-        config = hyper_parallel.GenerationConfig(**settings, logits_processor=[record])
-        inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        sequences = hyper_parallel.generate(model, generation_config=config, **inputs)
-        return SimpleNamespace(sequences=sequences, logits=logits)
+    def generate_after_a_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        return _after_a_prefix(model, arguments, sharded_prefix=False, sharded=False)
+
+    def generate_after_a_sharded_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        return _after_a_prefix(model, arguments, sharded_prefix=True, sharded=True)
+
+    def generate_sharded_after_a_whole_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        return _after_a_prefix(model, arguments, sharded_prefix=False, sharded=True)
+
+
+def prefix_length(arguments: Mapping[str, Any]) -> int:
+    """All images lie in the prefix, and the shortest text prompt lies wholly after it."""
+    return arguments["input_ids"].shape[1] - (1 if "pixel_values" in arguments else 3)
+
+
+def _generate(model: nn.Module, arguments: Mapping[str, Any], **settings: Any) -> Any:
+    logits, scores = [], []
+
+    def record_logits(input_ids: Tensor, own: Tensor) -> Tensor:
+        logits.append(own.clone())
+        return own
+
+    def record_scores(input_ids: Tensor, own: Tensor) -> bool:
+        scores.append(own.clone())
+        return False
+
+    settings |= {
+        name: value for name, value in arguments.items() if hasattr(hyper_parallel.GenerationConfig, name)
+    }
+    settings["logits_processor"] = [record_logits] * arguments["output_logits"]
+    settings["stopping_criteria"] = [record_scores] * arguments.get("output_scores", False)
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    sequences = hyper_parallel.generate(
+        model, generation_config=hyper_parallel.GenerationConfig(**settings), **inputs
+    )
+    return SimpleNamespace(sequences=sequences, logits=logits, scores=scores)
+
+
+def _after_a_prefix(
+    model: nn.Module, arguments: Mapping[str, Any], *, sharded_prefix: bool, sharded: bool
+) -> Any:
+    length, by_token = prefix_length(arguments), ("input_ids", "attention_mask", "mm_token_type_ids")
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    front = {name: value[:, :length] if name in by_token else value for name, value in tensors.items()}
+    rest = {name: value for name, value in arguments.items() if name not in tensors}
+    rest |= {name: value[:, length:] for name, value in tensors.items() if name in by_token}
+    config = hyper_parallel.GenerationConfig(pad_token_id=None, context_parallel_cache=sharded_prefix)
+    prefix = prefill(model, generation_config=config, **front)
+    result = _generate(model, rest, prefix_past_key_values=prefix, context_parallel_cache=sharded)
+    again = _generate(
+        model, rest | {"max_new_tokens": 1}, prefix_past_key_values=prefix, context_parallel_cache=sharded
+    )
+    if not again.logits[0].nan_to_num().equal(result.logits[0].nan_to_num()):
+        raise Failure(
+            "value", "the prefix", [dist.get_rank()], "a call has changed its prefix for the next one"
+        )
+    result.sequences = torch.cat([front["input_ids"], result.sequences], 1)
+    return result

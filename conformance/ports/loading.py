@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from conformance.cases import LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
+from conformance.cases import GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.findings import Failure, Refusal
 from conformance.importing import load_object
 from conformance.ports.contract import Port
 from conformance.ports.library import LibraryPort
 
+_GENERATED = "conformance.ports.generated:GeneratedPort"
 _TRANSFORMERS = "conformance.ports.transformers_port:TransformersPort"
 
 
@@ -23,6 +24,8 @@ class _FunctionPort(Port):
 def load_port(spec: PortSpec) -> Port:
     if spec.target == LIBRARY_PORT:
         return LibraryPort(spec.recipe)
+    if spec.target == GENERATED_PORT:
+        return load_object(_GENERATED)(spec.recipe)
     found = load_object(_TRANSFORMERS if spec.target == TRANSFORMERS_PORT else spec.target)
     if isinstance(found, type) and issubclass(found, Port):
         return found()

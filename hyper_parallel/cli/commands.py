@@ -3,9 +3,13 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hyper_parallel.cli.plan_text import plan_text
+from hyper_parallel.codegen.files import MANIFEST, find_drift, write_folder
+from hyper_parallel.core.mesh import AXES, OPTIONS, parse_sizes
 from hyper_parallel.recipes.schema import Recipe
 from hyper_parallel.tools.empty_model import empty_model
 from hyper_parallel.tools.model_integration.model_folder import holds_weights
@@ -15,6 +19,7 @@ from hyper_parallel.tools.model_integration.structure_inventory import (
     diff_inventories,
     inspect_local_model_assets,
 )
+from hyper_parallel.tools.plan import plan_model
 from hyper_parallel.tools.scaffold import scaffold
 
 
@@ -71,6 +76,43 @@ def scaffold_recipe(model: str) -> Answer:
     made = scaffold(empty_model(model))
     data = {"recipe": {"version": 1, "plan_overrides": made.entries}, "left_whole": made.left_whole}
     return Answer(data, made.as_yaml().rstrip(), not made.left_whole)
+
+
+def show_plan(model: str, mesh: str, recipe: str | None, dtype: str | None, rows: int, length: int) -> Answer:
+    if min(rows, length) < 1:
+        raise ValueError(f"--rows {rows} and --length {length} must be above 0")
+    plan = plan_model(partial(empty_model, model, dtype), _sizes(mesh), recipe, rows, length)
+    return Answer(plan, plan_text(plan))
+
+
+def generate_code(model: str, output: str, recipe: str | None, mesh: str) -> Answer:
+    sizes = _sizes(mesh)
+    plan_model(partial(empty_model, model), sizes, recipe, 1, 1)  # shows that the recipe can split the model
+    sizes["sp"] = sizes.get("tp", 1) if "sp" in sizes else 1
+    manifest = write_folder(Path(output), empty_model(model), Path(recipe) if recipe else None, sizes)
+    files = [str(Path(output, name)) for name in (*manifest["sha256"], MANIFEST) if "." in name]
+    lines = [f"wrote {file}" for file in files]
+    lines += [
+        f"written into the file: {entry}: {how}" for entry, how in manifest["written_replacements"].items()
+    ]
+    lines += [
+        f"left for run time: {entry}: {why}" for entry, why in manifest["run_time_replacements"].items()
+    ]
+    return Answer({"files": files, **manifest}, "\n".join(lines))
+
+
+def check_code(folder: str) -> Answer:
+    drift = find_drift(Path(folder))
+    return Answer({"drift": drift}, "\n".join(drift) or f"{folder} is up to date", not drift)
+
+
+def _sizes(mesh: str) -> dict[str, int]:
+    sizes = parse_sizes(mesh, OPTIONS)
+    if list(sizes) == ["ep"]:
+        return {"fsdp": sizes["ep"], **sizes}
+    if sizes.keys() <= set(OPTIONS):
+        raise ValueError(f"--mesh {mesh} has none of the axes {', '.join(AXES)}")
+    return sizes
 
 
 def recipe_schema() -> Answer:

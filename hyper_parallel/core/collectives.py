@@ -4,6 +4,7 @@ They follow the tensor-parallel convention: a tensor that is the same on all ran
 on each of them. Each backward is written with the others, so that second derivatives are right too.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.cuts import padded
+from hyper_parallel.core.direct import from_each_rank, is_direct
 
 
 def sum_over_group(part: Tensor, group: ProcessGroup) -> Tensor:
@@ -57,6 +61,8 @@ class _SumOverGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
+        if is_direct(part, group) and group.size() > 1:  # added in one order, so that all get the same bits
+            return functools.reduce(torch.add, from_each_rank(part, group))
         total = part.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return total
@@ -82,13 +88,7 @@ class _JoinShards(torch.autograd.Function):
     def forward(ctx: Any, shard: Tensor, dim: int, sizes: tuple[int, ...], group: ProcessGroup) -> Tensor:
         rank = group.rank()
         ctx.own_slice, ctx.group = (dim, sum(sizes[:rank]), sizes[rank]), group
-        # gloo's all_gather takes equal sizes only.
-        padded_shape = list(shard.shape)
-        padded_shape[dim] = max(sizes)
-        padded = shard.new_zeros(padded_shape)
-        padded.narrow(dim, 0, sizes[rank]).copy_(shard)
-        gathered = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(gathered, padded, group=group)
+        gathered = from_each_rank(padded(shard, max(sizes), dim), group)  # gloo takes equal sizes only
         return torch.cat([part.narrow(dim, 0, size) for part, size in zip(gathered, sizes, strict=True)], dim)
 
     @staticmethod
@@ -111,10 +111,7 @@ class _ShareShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
         ctx.along = (dim, group)
-        shard = shard.contiguous()
-        gathered = [torch.empty_like(shard) for _ in range(group.size())]
-        dist.all_gather(gathered, shard, group=group)
-        return torch.cat(gathered, dim)
+        return torch.cat(from_each_rank(shard, group), dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -2,13 +2,14 @@
 
 import math
 import os
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 AXES = ("pp", "dp", "fsdp", "cp", "tp")
-_OPTIONS = ("ep", "sp", "encoder_cp")
+OPTIONS = ("ep", "sp", "encoder_cp")
 
 
 def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
@@ -17,7 +18,7 @@ def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
     Starts the default process group from torchrun's variables if there is none. The device is the
     machine's accelerator, or the CPU when there is none or the group is gloo's.
     """
-    sizes = _parse(spec)
+    sizes = parse_sizes(spec)
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
     needed = math.prod(sizes.values())
     if needed != world_size:
@@ -28,20 +29,21 @@ def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
     return init_device_mesh(device_type or _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
-def _parse(spec: str) -> dict[str, int]:
+def parse_sizes(spec: str, options: Collection[str] = ()) -> dict[str, int]:
+    """The axes in their order, then those of the `options` that the text has."""
     sizes: dict[str, int] = {}
     for entry in spec.split(","):
         axis, _, size = (part.strip() for part in entry.partition("="))
-        if axis in _OPTIONS:
+        if axis in OPTIONS and axis not in options:
             raise ValueError(f"spec={spec!r}: {axis} is no mesh axis; pass it to parallelize as a keyword")
-        if axis not in AXES or not size.isdecimal() or int(size) < 1:
+        if axis not in (*AXES, *options) or not size.isdecimal() or int(size) < 1:
             raise ValueError(
                 f"spec={spec!r}: {entry!r} is not AXIS=SIZE with an axis of {AXES} and a size above 0"
             )
         if axis in sizes:
             raise ValueError(f"spec={spec!r} names {axis} twice")
         sizes[axis] = int(size)
-    return {axis: sizes[axis] for axis in AXES if axis in sizes}
+    return {axis: sizes[axis] for axis in (*AXES, *options) if axis in sizes}
 
 
 def _device_type() -> str:

@@ -1,15 +1,19 @@
 """Puts the axes together. Everything that can be refused is refused before the model is touched."""
 
+from dataclasses import asdict
 from typing import Any
 
 from torch import nn
 
-from hyper_parallel.distributed.anatomy import Anatomy, anatomy_of
+from hyper_parallel.distributed.anatomy import Anatomy, anatomy_of, require_plain_ends
 from hyper_parallel.distributed.data_parallel import allowing_empty_shards, shard_model
+from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
+from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime, bind
+from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder, WholeBatchAdapter
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
 from hyper_parallel.distributed.fsdp_guards import FsdpGuards
 from hyper_parallel.distributed.options import Options
-from hyper_parallel.distributed.parameters import check_ties, distribute_state, take_first_ranks_state
+from hyper_parallel.distributed.parameters import Uses, check_ties, distribute_state, take_first_ranks_state
 from hyper_parallel.distributed.pipeline_parallel.relay import Relay
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage, deal_layers
 from hyper_parallel.distributed.split_logits import SplitLogits
@@ -20,77 +24,121 @@ from hyper_parallel.distributed.topology import Topology
 
 
 class Assembly:
-    """A recipe fills the plans and says what the blocks are. Then `apply` splits the model."""
+    """A recipe fills the plans and says what the blocks are. Then `check` may refuse, and `apply` splits."""
 
     def __init__(self, model: nn.Module, topology: Topology, options: Options) -> None:
-        self._model, self._topology, self._options = model, topology, options
-        self._sp = bool(options.sp) and topology.size("tp") > 1
-        self._cuts_tokens = self._sp or topology.size("cp") > 1
-        self._anatomy = None if self.is_only_tp else anatomy_of(model)
-        if self._anatomy:
-            self._stages = deal_layers(len(self._anatomy.layers), topology.size("pp"), options.pp_layers)
+        self._model, self.topology, self.options = model, topology, options
+        self.sp = bool(options.sp) and topology.size("tp") > 1
+        self.cuts_tokens = self.sp or topology.size("cp") > 1
+        if options.pp_layers is not None:  # now, since a mistake in it is none of the recipe's
+            deal_layers(len(anatomy_of(model, ()).layers), topology.size("pp"), options.pp_layers)
         self._data_mesh, self.tp_mesh = topology.dense_meshes()
-        self.tensors = TensorParallelPlan(self.tp_mesh, self._sp) if self.tp_mesh else None
-        self.experts = ExpertPlan(topology, options.ep, self._sp)
+        self.tensors = TensorParallelPlan(self.tp_mesh, self.sp) if self.tp_mesh else None
+        self.experts = ExpertPlan(topology, options.ep, self.sp)
         self.attentions: list[nn.Module] = []
         # Blocks that take each token on its own, with their numbers of experts.
         self.feed_forwards: dict[nn.Module, int] = {}
+        self.towers: list[nn.Module] = []
+        self.stage: Stage | None = None
+        self._anatomy: Anatomy | None = None
+        self._encoder: EncoderRuntime | None = None
 
-    @property
-    def is_only_tp(self) -> bool:
-        return self._topology.size("pp", "dp", "fsdp", "cp") == 1 and not self._sp
+    def share_towers(self, spec: EncoderParallelAdapterSpec, towers: list[nn.Module]) -> None:
+        if self.topology.size("pp") > 1:
+            raise NotImplementedError("pp can't place a vision tower; use the family's text model")
+        self.towers, adapter = towers, bind(spec, self._model, self.options.encoder_cp)
+        adapter.validate_training(asdict(self.options))
+        if not isinstance(adapter, WholeBatchAdapter) and (self._data_mesh or self.sp):
+            raise NotImplementedError(
+                f"{type(adapter).__name__} is no WholeBatchAdapter, so its model takes only tp, without sp"
+            )
+        self._encoder = EncoderRuntime(adapter, self.topology, self.options.encoder_cp)
+        for tower in towers if self.tensors else ():
+            assert self.tensors
+            self.tensors.share_work(tower)
+
+    def refuse_cp(self, reason: str) -> None:
+        if self.topology.size("cp") > 1:
+            raise NotImplementedError(reason)
+
+    def check(self) -> None:
+        topology, options = self.topology, self.options
+        if options.encoder_cp > 1 and not self.towers:
+            raise NotImplementedError(f"encoder_cp={options.encoder_cp} cuts images, but there is no tower")
+        if options.ep > 1 and not self.experts.dealt:
+            raise NotImplementedError(f"ep={options.ep} deals experts, but the recipe finds none")
+        if topology.size("pp", "dp", "fsdp", "cp") > 1 or self.sp:
+            anatomy = self._anatomy = anatomy_of(self._model, self.towers)
+            stages = deal_layers(len(anatomy.layers), topology.size("pp"), options.pp_layers)
+            if topology.size("pp") > 1:
+                self.stage = self._plan_stage(anatomy, stages[topology.rank("pp")])
+            if self.cuts_tokens:
+                self._plan_token_split(anatomy)
+        check_ties(self._model, self._uses)
+        if options.validate and self.tensors:
+            self.tensors.validate(self._model)
 
     def apply(self, *, from_first_rank: bool) -> None:
-        model, topology, anatomy = self._model, self._topology, self._anatomy
-        if self._options.ep > 1 and not self.experts.dealt:
-            raise NotImplementedError(f"ep={self._options.ep} deals experts, but the recipe finds none")
-        stage = self._plan_stage(anatomy) if anatomy and topology.size("pp") > 1 else None
-        if anatomy and self._cuts_tokens:
-            self._plan_token_split(anatomy)
-        uses = (self.tensors.uses if self.tensors else {}) | self.experts.uses
-        check_ties(model, uses)
-        if self._options.validate and self.tensors:
-            self.tensors.validate(model)
-
-        split_logits = self._split_logits()
+        model, topology, anatomy, stage = self._model, self.topology, self._anatomy, self.stage
+        split_logits, adapter = self._split_logits(), self._encoder and self._encoder.adapter
         if from_first_rank:
             take_first_ranks_state(model, topology)
         if anatomy and stage:
             stage.drop_the_rest(anatomy)
-        distribute_state(model, self.tp_mesh, uses, topology.device)
+        distribute_state(model, self.tp_mesh, self._uses, topology.device)
+
         # From the inside out: a later wrapper runs around an earlier one.
-        if anatomy and self._cuts_tokens:
-            split = TokenSplit(topology, sp=self._sp, ring=self._options.cp_ring)
+        if anatomy and self.cuts_tokens:
+            cut_inputs = adapter.cut_decoder_inputs if isinstance(adapter, WholeBatchAdapter) else None
+            split = TokenSplit(topology, sp=self.sp, ring=self.options.cp_ring, cut_inputs=cut_inputs)
             split.attach(anatomy.decoder, anatomy.layers[stage.layers.start if stage else 0], self.attentions)
         self.experts.attach()
         if self.tensors:
             self.tensors.attach()
-        if stage:
-            Relay(stage).attach()
-        elif split_logits and self._cuts_tokens:
+        batch_encoder = self._attach_encoder()
+        if relay := stage and Relay(stage):
+            relay.attach()
+        elif split_logits and self.cuts_tokens:
             split_logits.use_for_calls_with_labels()
         with allowing_empty_shards(model):
             self.experts.shard_further(model)
             if anatomy and self._data_mesh:
-                shard_model(model, anatomy, self._data_mesh, self.experts.dealt)
+                shard_model(model, anatomy, self.towers, self._data_mesh, self.experts.dealt)
         if self._data_mesh:
             FsdpGuards().attach(model)
-        if stage:
-            model.register_forward_pre_hook(Relay(stage).before_call, prepend=True, with_kwargs=True)
-        ParallelState(topology, stage, split_logits if not stage or stage.is_last else None).attach(model)
+        if relay:
+            model.register_forward_pre_hook(relay.before_call, prepend=True, with_kwargs=True)
+        own_logits = split_logits if not stage or stage.is_last else None
+        ParallelState(topology, stage, own_logits, batch_encoder).attach(model)
 
-    def _plan_stage(self, anatomy: Anatomy) -> Stage:
+    @property
+    def _uses(self) -> Uses:
+        return (self.tensors.uses if self.tensors else {}) | self.experts.uses
+
+    def _attach_encoder(self) -> BatchEncoder | None:
+        if not (runtime := self._encoder):
+            return None
+        runtime.adapter.route(runtime.encode)
+        if not isinstance(runtime.adapter, WholeBatchAdapter):
+            return None
+        (encoder := BatchEncoder(self._model, runtime, runtime.adapter)).attach()
+        return encoder
+
+    def _plan_stage(self, anatomy: Anatomy, layers: range) -> Stage:
+        require_plain_ends(anatomy)
+        kinds = getattr(anatomy.decoder.config, "layer_types", None) or ()
+        if recurrent := [kind for kind in kinds if kind == "linear_attention"]:
+            raise NotImplementedError(f"pp can't keep the caches of {recurrent[0]} layers in step")
         router_widths = {
             index: self.feed_forwards[part]
             for index, layer in enumerate(anatomy.layers)
             for part in layer.modules()
             if self.feed_forwards.get(part)
         }
-        return Stage(
-            self._model, anatomy, self._topology, self._stages[self._topology.rank("pp")], router_widths
-        )
+        return Stage(self._model, anatomy, self.topology, layers, router_widths)
 
     def _plan_token_split(self, anatomy: Anatomy) -> None:
+        require_plain_ends(anatomy)
         names = {module: name for name, module in self._model.named_modules()}
         require_token_wise_layers(anatomy, names, {*self.attentions, *self.feed_forwards})
         if self.tensors:
@@ -102,6 +150,4 @@ class Assembly:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         if not isinstance(head, nn.Linear):
             return None
-        return SplitLogits(
-            model, head, self._topology, self.tensors.joins.get(head) if self.tensors else None
-        )
+        return SplitLogits(model, head, self.topology, self.tensors.joins.get(head) if self.tensors else None)

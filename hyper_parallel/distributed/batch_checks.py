@@ -1,43 +1,33 @@
 """Checks a step's batches on all ranks together, so that a bad one raises everywhere before any gradient."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from hyper_parallel.distributed.agreement import Claim, agree
 from hyper_parallel.distributed.split_loss import IGNORED, require_classes, targets_of
 from hyper_parallel.distributed.state import ParallelState
 from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
-from hyper_parallel.distributed.topology import DATA_AXES, MODEL_AXES
 
 
 def agreed_calls(model: Any, state: ParallelState, batches: list[Any]) -> tuple[list[dict[str, Any]], int]:
     """The model's arguments for each batch, and the number of labels on all ranks."""
-    calls, labels, problem = [], 0, None
-    for number, batch in enumerate(batches):
-        try:
-            call, count = _checked_call(model, state, batch)
-        except ValueError as error:
-            problem = f"batches[{number}] on rank {dist.get_rank()}: {error}"
-            break
-        calls.append(call)
-        labels += count
-    problems, fingerprints = zip(
-        *state.topology.gather((problem, _fingerprint(calls)), *MODEL_AXES), strict=True
-    )
-    problem = next(filter(None, problems), None)
-    if not problem and len(set(fingerprints)) > 1:
-        problem = (
-            f"batches differ between rank {dist.get_rank()} and one that shares its rows; "
-            "only ranks that differ on dp or fsdp may have other batches"
-        )
-    problems, lengths, counts = zip(
-        *state.topology.gather((problem, len(batches), labels), *DATA_AXES), strict=True
-    )
-    if problem := next(filter(None, problems), None):
-        raise ValueError(problem)
+
+    def check() -> tuple[list[dict[str, Any]], Claim]:
+        calls, labels = [], 0
+        for number, batch in enumerate(batches):
+            try:
+                call, count = _checked_call(model, state, batch)
+            except ValueError as error:
+                raise ValueError(f"batches[{number}] on rank {dist.get_rank()}: {error}") from None
+            calls.append(call)
+            labels += count
+        return calls, Claim(calls, (len(calls), labels))
+
+    calls, by_shard = agree(state.topology, "batches", check, figures=2)
+    lengths, counts = zip(*by_shard, strict=True)
     if len(set(lengths)) > 1 or not batches:
         raise ValueError(f"batches must be equally many on all ranks, and at least one, not {list(lengths)}")
     return calls, sum(counts)
@@ -66,14 +56,3 @@ def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[st
     targets = targets_of(call["labels"], call.get("shift_labels"), ignored)
     require_classes(targets, vocab_size, ignored)
     return call, int((targets != ignored).sum())
-
-
-def _fingerprint(calls: list[dict[str, Any]]) -> int:
-    """Of the shapes, and of the tensors of whole numbers. Floats may differ by rounding."""
-    crc = 0
-    for call in calls:
-        for name in sorted(name for name, each in call.items() if isinstance(each, Tensor)):
-            crc = zlib.crc32(f"{name}{tuple(call[name].shape)}".encode(), crc)
-            if not call[name].is_floating_point():
-                crc = zlib.crc32(call[name].cpu().numpy().tobytes(), crc)
-    return crc

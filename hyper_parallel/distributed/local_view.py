@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from hyper_parallel.core.shard.dtensors import shard_of, with_shard
 
 _ATTRIBUTE = "_hyper_parallel_view"
 # Up to this many elements, an all-reduce costs more in waiting than in moving.
-_SMALL = 2**16
+SMALL_GRADIENT = 2**16
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Use:
     ranges: tuple[range, ...] | None = None
     mesh: DeviceMesh | None = None
     gradient_scale: float = 1.0
+    # At rest a fused weight holds its rows in this order, so that a shard has some of each block.
+    order: tuple[range, ...] | None = None
+
+    def at_rest(self, whole: Tensor) -> Tensor:
+        return torch.cat([whole[rows.start : rows.stop] for rows in self.order]) if self.order else whole
 
     def local(self, parameter: DTensor) -> Tensor:
         if parameter.device_mesh.ndim > 1:
@@ -57,13 +63,19 @@ class LocalView:
         self.stand_ins: dict[str, DTensor] = {}
         self.summed_later: set[str] = set()
         self._sum_hooks: dict[str, RemovableHandle] = {}
+        # While no weight can change: the local tensors, once the first call has made them.
+        self.kept: dict[str, Tensor] | None = None
 
-    def attach(self, module: nn.Module) -> None:
+    def attach(self, module: nn.Module, reader: nn.Module) -> None:
+        """The weights show while `reader` runs: the module, or one that reads them without a call."""
         vars(module)[_ATTRIBUTE] = self
-        module.register_forward_pre_hook(self._show, prepend=True)
-        module.register_forward_hook(self._hide, always_call=True)
+        reader.register_forward_pre_hook(partial(self._show, module), prepend=True)
+        reader.register_forward_hook(partial(self._hide, module), always_call=True)
 
-    def _show(self, module: nn.Module, args: Any) -> None:
+    def _show(self, module: nn.Module, *_: Any) -> None:
+        if self.kept and not torch.is_grad_enabled():
+            vars(module).update(self.kept)
+            return
         self._hide(module)  # an interrupted call skips its hooks
         parameters = {name: getattr(module, name) for name in self.uses}
         for name, use in self.uses.items():
@@ -78,6 +90,8 @@ class LocalView:
             empty = _ToLocal.apply(stand_in, stand_in.placements)
             shown[name] = empty.reshape_as(shown[name]).to(shown[name])
         vars(module).update(shown)
+        if self.kept is not None and not torch.is_grad_enabled():
+            self.kept = shown
 
     def _hide(self, module: nn.Module, *_: Any) -> None:
         for name in self.uses:
@@ -91,13 +105,26 @@ def viewed_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, LocalView, 
 
 
 @contextmanager
+def keeping_local_views(model: nn.Module) -> Iterator[None]:
+    """For many small calls without gradients, between which the weights stay as and where they are."""
+    views = {view for _, view, _ in viewed_parameters(model)}
+    for view in views:
+        view.kept = {}
+    try:
+        yield
+    finally:
+        for view in views:
+            view.kept = None
+
+
+@contextmanager
 def summing_small_gradients_at_the_end(model: nn.Module) -> Iterator[None]:
     """One all-reduce for all the block's backward passes, and not one for each norm in each."""
     earlier: dict[Tensor, Tensor | None] = {}
     views = []
     for module, view, name in viewed_parameters(model):
         weight = getattr(module, name)
-        if view.uses[name].partial_gradient and weight.numel() <= _SMALL:
+        if view.uses[name].partial_gradient and weight.numel() <= SMALL_GRADIENT:
             view.summed_later.add(name)
             views.append(view)
             earlier.setdefault(weight, weight.grad)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.topology import Topology
 
 
@@ -25,8 +26,13 @@ class Options:
             isinstance(self.pp_layers, Sequence) and all(map(_is_count, self.pp_layers))
         ):
             raise ValueError(f"pp_layers={self.pp_layers!r} is not a list of whole numbers above 0")
-        if self.encoder_cp > 1:
-            raise NotImplementedError(f"images are dealt whole, so there is no encoder_cp={self.encoder_cp}")
+        if (ranks := topology.size("cp", "tp")) % self.encoder_cp:
+            raise ValueError(f"encoder_cp={self.encoder_cp} does not divide cp x tp = {ranks}")
+
+    def sizes(self, topology: Topology) -> dict[str, int]:
+        """Of each axis, and of each option that groups ranks."""
+        options = {"ep": self.ep, "encoder_cp": self.encoder_cp, "sp": topology.size("tp") if self.sp else 1}
+        return {axis: topology.size(axis) for axis in AXES} | options
 
 
 def _is_count(value: object) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
-from hyper_parallel.core.cuts import chunk_ranges
+from hyper_parallel.core.cuts import chunk_ranges, chunk_sizes
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.local_view import LocalView, Use
 from hyper_parallel.distributed.topology import Topology
@@ -27,9 +27,15 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def split_use(dim: int, length: int, ranges_by_rank: list[tuple[range, ...]], rank: int) -> Use:
-    """Sharded where `Shard` can say these ranges. Otherwise replicated at rest and cut when used."""
+    """Sharded where `Shard` can say these ranges, maybe reordered. Else replicated, and cut when used."""
     if ranges_by_rank == [(chunk,) for chunk in chunk_ranges(length, len(ranges_by_rank))]:
         return Use(Shard(dim))
+    order = tuple(rows for own in ranges_by_rank for rows in own)
+    by_start = sorted(order, key=lambda rows: rows.start)
+    has_each_once = [0, *(rows.stop for rows in by_start)] == [*(rows.start for rows in by_start), length]
+    sizes = [sum(map(len, own)) for own in ranges_by_rank]
+    if dim == 0 and has_each_once and by_start != list(order) and sizes == chunk_sizes(length, len(sizes)):
+        return Use(Shard(0), order=order)
     return Use(partial_gradient=True, dim=dim, ranges=ranges_by_rank[rank])
 
 
@@ -81,16 +87,20 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, devi
         use = uses.get((module, name), WHOLE)
         if original not in distributed:
             whole = module.get_parameter(name)
-            part = _own_part(whole.detach(), use.mesh or mesh, use.placement, device)
+            part = _own_part(use.at_rest(whole.detach()), use.mesh or mesh, use.placement, device)
             distributed[original] = nn.Parameter(part, requires_grad=whole.requires_grad)
         setattr(module, name, distributed[original])
+    # transformers hands a 1-D convolution's weights to a kernel, and never calls the module.
+    readers: dict[nn.Module, nn.Module] = {
+        part: owner for owner in model.modules() for part in owner.children() if isinstance(part, nn.Conv1d)
+    }
     for module in model.modules():
         if own := {
             name: uses.get((module, name), WHOLE)
             for name, parameter in module.named_parameters(recurse=False)
             if isinstance(parameter, DTensor)
         }:
-            LocalView(own).attach(module)
+            LocalView(own).attach(module, readers.get(module, module))
     _place_buffers(model, device)
 
 
@@ -109,12 +119,14 @@ def _own_part(whole: Tensor, mesh: DeviceMesh | None, placement: Placement, devi
 @contextmanager
 def shadowed(module: nn.Module, attributes: Mapping[str, Any]) -> Iterator[None]:
     """Shows other values under the names of a module's parameters or children, without replacing them."""
+    earlier = {name: vars(module)[name] for name in attributes if name in vars(module)}
     vars(module).update(attributes)
     try:
         yield
     finally:
         for name in attributes:
             del vars(module)[name]
+        vars(module).update(earlier)
 
 
 def _own_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 if TYPE_CHECKING:
+    from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
     from hyper_parallel.distributed.pipeline_parallel.stage import Stage
     from hyper_parallel.distributed.split_logits import SplitLogits
     from hyper_parallel.distributed.topology import Topology
@@ -20,6 +21,7 @@ class ParallelState:
     topology: Topology
     stage: Stage | None = None
     split_logits: SplitLogits | None = None
+    encoder: BatchEncoder | None = None
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self

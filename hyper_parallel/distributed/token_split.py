@@ -18,6 +18,7 @@ from hyper_parallel.core.collectives import join_shards, own_shard, scale_gradie
 from hyper_parallel.core.cuts import padded
 from hyper_parallel.distributed.anatomy import Anatomy
 from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
+from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, PieceRecorder
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 from hyper_parallel.distributed.topology import Topology
 from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
@@ -59,8 +60,12 @@ class _Cut:
 
 
 class TokenSplit:
-    def __init__(self, topology: Topology, *, sp: bool, ring: bool) -> None:
-        self._topology, self._sp, self._ring = topology, sp, ring
+    """`cut_inputs` gets the decoder's arguments and the cut, for those that join it between the layers."""
+
+    def __init__(
+        self, topology: Topology, *, sp: bool, ring: bool, cut_inputs: Forward | None = None
+    ) -> None:
+        self._topology, self._sp, self._ring, self._cut_inputs = topology, sp, ring, cut_inputs
 
     def attach(self, decoder: Any, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
         """Comes before tensor parallelism, whose boundaries then lie outside these."""
@@ -71,11 +76,15 @@ class TokenSplit:
 
     def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
-        over_cp = self._topology.size("cp") > 1 and not _wants_a_cache(config, kwargs)
+        sharded = kwargs.get("cache") if isinstance(kwargs.get("cache"), ContextParallelCache) else None
+        fills_shards = sharded is not None and sharded.group is not None and not sharded.get_seq_length()
+        over_cp = self._topology.size("cp") > 1 and (fills_shards or not _wants_a_cache(config, kwargs))
         cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp)
-        if over_cp and "flash" in config._attn_implementation:
+        if self._cut_inputs:
+            kwargs = self._cut_inputs(kwargs, cut.apply)
+        if over_cp and sharded is None and "flash" in config._attn_implementation:
             kwargs["use_cache"] = False  # it keeps packed documents apart even with a cache; masks don't
-        with attending_across_ranks(config) if over_cp else nullcontext():
+        with attending_across_ranks(config, sharded) if over_cp or sharded is not None else nullcontext():
             output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
         own = output.last_hidden_state
         whole = cut.undo(own)
@@ -88,7 +97,7 @@ class TokenSplit:
         if output.get("router_logits"):
             widths = [each.shape[1] for each in output.router_logits]
             fields["router_logits"] = cut.undo_flat(torch.cat(output.router_logits, 1)).split(widths, 1)
-        if over_cp:
+        if over_cp and sharded is None:
             fields.pop("cache", None)
         return in_asked_form(type(output)(**fields), kwargs.get("return_dict"), config)
 
@@ -102,8 +111,10 @@ class TokenSplit:
         tables = tuple(padded(table[..., own, :], pieces.size, -2) for table in kwargs["position_embeddings"])
         if kwargs.get("position_ids") is not None:
             kwargs["position_ids"] = padded(kwargs["position_ids"][..., own], pieces.size, -1)
+        cache = kwargs.get("cache")
+        recorder = PieceRecorder(cache, pieces) if isinstance(cache, ContextParallelCache) else None
         with attending_across_ranks(attention.config):
-            return forward(**kwargs | {"position_embeddings": tables, "cache": None, "pieces": pieces})
+            return forward(**kwargs | {"position_embeddings": tables, "cache": recorder, "pieces": pieces})
 
 
 def require_token_wise_layers(
@@ -114,7 +125,8 @@ def require_token_wise_layers(
         for part in layer.children():
             if part not in known and any(weight.ndim > 1 for weight in part.parameters()):
                 raise NotImplementedError(
-                    f"cp and sp cut the sequence, but the recipe doesn't say what {names[part]} is"
+                    f"cp and sp cut the sequence, but the recipe calls {names[part]} "
+                    "no attention, MLP or mixture"
                 )
 
 

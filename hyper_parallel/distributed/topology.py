@@ -76,21 +76,33 @@ class Topology:
         whole_axes = [axis for axis in ("fsdp", "cp", "tp") if self.size(axis) == ep]
         return None, self.mesh[whole_axes[0]] if whole_axes else self._regrouped(1, "ep", ep)["ep"]
 
+    def neighbours(self, count: int) -> DeviceMesh | None:
+        """This rank's run of `count` among the cp x tp ranks. None for a rank on its own."""
+        inner = "tp" if self.size("tp") > 1 else "cp"
+        if count in (1, self.size(inner)):
+            return self.mesh[inner] if count > 1 else None
+        self._require_the_world_in_order()
+        sizes = (("others", self.mesh.size() // count), ("neighbours", count))
+        return _reshaped(self.mesh, sizes, dist.group.WORLD)["neighbours"]
+
     @functools.cached_property
     def _sizes(self) -> dict[str, int]:
         return dict(zip(self.mesh.mesh_dim_names or (), self.mesh.shape, strict=True))
 
     def _regrouped(self, shards: int, inner_name: str, inner: int) -> DeviceMesh:
+        sizes = {"pp": self.size("pp"), "dp": self.size("dp"), "fsdp": shards, inner_name: inner}
+        sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis == "fsdp"}
+        if list(sizes.items()) == list(self._sizes.items()):
+            return self.mesh
+        self._require_the_world_in_order()
+        return _reshaped(self.mesh, tuple(sizes.items()), dist.group.WORLD)
+
+    def _require_the_world_in_order(self) -> None:
         split_axes = [axis for axis, size in self._sizes.items() if size > 1]
         if split_axes != sorted(split_axes, key=AXES.index):
             raise ValueError(f"mesh={self.mesh!r} must have its axes in the order {AXES}; see build_mesh")
-        sizes = {"pp": self.size("pp"), "dp": self.size("dp"), "fsdp": shards, inner_name: inner}
-        sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis == "fsdp"}
-        if sizes == self._sizes:
-            return self.mesh
         if self.mesh.size() != dist.get_world_size():
             raise ValueError(f"mesh={self.mesh!r} must span all {dist.get_world_size()} ranks")
-        return _reshaped(self.mesh, tuple(sizes.items()), dist.group.WORLD)
 
 
 def _data_part(mesh: DeviceMesh) -> DeviceMesh:

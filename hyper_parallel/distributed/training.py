@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from hyper_parallel.core.direct import exchanging_directly
 from hyper_parallel.distributed.batch_checks import agreed_calls
 from hyper_parallel.distributed.fsdp_guards import recover
 from hyper_parallel.distributed.local_view import summing_small_gradients_at_the_end
@@ -49,6 +50,7 @@ def train_step(
     calls = [call | {"num_items_in_batch": mean_count} for call in calls]
     with (
         torch.enable_grad(),
+        exchanging_directly(),
         state.split_logits.kept(label_smoothing) if state.split_logits else nullcontext(),
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),

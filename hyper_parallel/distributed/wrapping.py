@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 
 Forward = Callable[..., Any]
+# The attribute of a module whose class's own `forward` no longer runs.
+COMPUTES_OTHERWISE = "_hyper_parallel_computes_otherwise"
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:

@@ -25,9 +25,9 @@ def check_input_ids(model: Any, input_ids: Tensor) -> None:
 
 
 def prompt_mask(
-    model: Any, input_ids: Tensor, attention_mask: Tensor | None, config: GenerationConfig
+    model: Any, input_ids: Tensor, attention_mask: Tensor | None, config: GenerationConfig, is_prefix: bool
 ) -> Tensor:
-    """Long `(batch, seq)`, with a real token at the end of every row."""
+    """Long `(batch, seq)`, with a real token at the end of every row. A prefix may have empty rows."""
     if attention_mask is None:
         real = ~_padding_by_id(model, input_ids, config)
         origin = f"input_ids, read without an attention_mask by pad_token_id={config.pad_token_id},"
@@ -35,16 +35,17 @@ def prompt_mask(
         real, origin = real_tokens(input_ids, attention_mask), "attention_mask"
         if (strange := attention_mask[(attention_mask != 0) & (attention_mask != 1)]).numel():
             raise ValueError(f"attention_mask holds {strange[0].item()}, not only 0 and 1")
-    if rows := _rows_where(~real.any(1)):
+    if not is_prefix and (rows := _rows_where(~real.any(1))):
         raise ValueError(f"{origin} leaves rows {rows} empty: they are all padding")
-    if rows := _rows_where(~real[:, -1]):
+    if rows := _rows_where(~real[:, -1] & real.any(1)):
         raise ValueError(f"{origin} has right padding in rows {rows}; tokenize with padding_side='left'")
     return real.long()
 
 
 def _padding_by_id(model: Any, input_ids: Tensor, config: GenerationConfig) -> Tensor:
     pad = config.pad_token_id
-    if pad is None or pad in config.eos_token_ids:
+    # After a prefix, the ids are in the middle of a text.
+    if pad is None or pad in config.eos_token_ids or config.prefix_past_key_values is not None:
         return torch.zeros_like(input_ids, dtype=torch.bool)
     is_pad = input_ids == pad
     if pad == model.generation_config.pad_token_id:

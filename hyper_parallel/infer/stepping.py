@@ -6,12 +6,17 @@ sequence. It says so in two private hooks, which the library calls here and nowh
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
+from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache
+from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.masks import describe
+from hyper_parallel.infer.prefixes import Start
 
 # Arguments of `forward` that the loop sets, or that would contradict it.
 _RESERVED = {
@@ -43,7 +48,8 @@ class Stepper:
         input_ids: Tensor,
         attention_mask: Tensor,
         model_inputs: Mapping[str, Any],
-        use_cache: bool,
+        config: GenerationConfig,
+        start: Start,
     ) -> None:
         accepted = inspect.signature(model.forward).parameters.keys()
         inputs = {name: value for name, value in model_inputs.items() if value is not None}
@@ -59,12 +65,21 @@ class Stepper:
         }
         inputs["attention_mask"] = attention_mask
         if "position_ids" in accepted and "position_ids" not in inputs:
-            inputs["position_ids"] = model._prepare_position_ids_for_generation(input_ids, inputs)
-        if attention_mask.all():  # attention kernels are faster without a mask
-            inputs["attention_mask"] = None
+            inputs["position_ids"] = (
+                model._prepare_position_ids_for_generation(input_ids, inputs) + start.positions
+            )
+        self.mask = torch.cat([start.mask, attention_mask], 1)
+        # Attention kernels are faster without a mask.
+        inputs["attention_mask"] = None if self.mask.all() else self.mask.to(config.mask_dtype or torch.long)
+        if start.cache is not None:
+            inputs["cache"] = start.cache
+        self._sharded = start.cache if isinstance(start.cache, ContextParallelCache) else None
+        self._is_empty = 1 - attention_mask.amax(1, keepdim=True)
+        self._start = start
+        self._positions = inputs.get("position_ids")
         if "logits_to_keep" in accepted:
             inputs["logits_to_keep"] = 1
-        self._model, self._inputs, self._is_first = model, {**inputs, "use_cache": use_cache}, True
+        self._model, self._inputs, self._is_first = model, {**inputs, "use_cache": config.use_cache}, True
 
     def next_logits(self, sequences: Tensor) -> Tensor:
         """`(batch, vocabulary)`. `sequences` is the prompts at first, and one token longer on each call."""
@@ -75,13 +90,35 @@ class Stepper:
             is_first_iteration=self._is_first,
             **self._inputs,
         )
-        outputs = self._model(**arguments, return_dict=True)
+        # Phi-3 drops its cache at a certain length, and runs all of `sequences` again.
+        if self._start.cache is not None and arguments.get("cache") is None:
+            if not self._start.mask.numel():
+                self._start.cache.reset()
+            arguments["cache"] = self._start.cache
+        config = self._model.config.get_text_config()
+        with nullcontext() if self._sharded is None else attending_across_ranks(config, self._sharded):
+            outputs = self._model(**arguments, return_dict=True)
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
         self._is_first = False
         # A model may decline to cache, as it does under gradient checkpointing.
-        if self._inputs.get("cache") is None:
+        if outputs.get("cache") is None:
+            if self._start.cache is not None:
+                raise ValueError(
+                    "the model declined its cache, as under activation checkpointing; call model.eval()"
+                )
             self._inputs["use_cache"] = False
         return outputs.logits[:, -1]
+
+    def after_the_prompts(self) -> Start:
+        """Once `next_logits` has run on them."""
+        if (cache := self._inputs.get("cache")) is None:
+            raise ValueError("the model kept no cache; it needs use_cache, and no activation checkpointing")
+        following = (
+            self.mask.sum(1, keepdim=True) if self._positions is None else self._positions[..., -1:] + 1
+        )
+        if following.ndim == 3:  # after an image, time, height and width all go on from the furthest
+            following[-3:] = following[-3:].amax(0)
+        return Start(cache, self.mask, following - self._is_empty)
 
     def keep_company(self, sequences: Tensor) -> None:
         """Joins the collectives of one step, with a single token whose result is dropped."""

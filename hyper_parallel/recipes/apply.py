@@ -1,6 +1,7 @@
 """Carries out a recipe on a model."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pkgutil import resolve_name
 
@@ -8,68 +9,105 @@ from torch import nn
 
 from hyper_parallel.distributed.assembly import Assembly
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
-from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
-from hyper_parallel.distributed.expert_parallel.archetypes import recognise
-from hyper_parallel.distributed.options import Options
-from hyper_parallel.distributed.tensor_parallel.plan import MlpParts
-from hyper_parallel.distributed.whole_model import share_dropout_masks
+from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory, recognise
+from hyper_parallel.distributed.replacement import ReplacementContext
+from hyper_parallel.distributed.tensor_parallel.blocks import MlpParts, attention_parts, headed_parts
+from hyper_parallel.distributed.whole_model import share_random_draws
 from hyper_parallel.recipes.matching import match_entries
-from hyper_parallel.recipes.schema import Attention, Embedding, Head, Mlp, Override, Recipe
+from hyper_parallel.recipes.replacing import replace_modules
+from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, LaidOut, Mlp, Recipe
+from hyper_parallel.recipes.spelling import nearest
+from hyper_parallel.recipes.targets import imported
 
 
-def apply_recipe(
-    model: nn.Module, assembly: Assembly, recipe: Recipe, options: Options, *, from_first_rank: bool
-) -> None:
+def apply_recipe(model: nn.Module, assembly: Assembly, recipe: Recipe, *, from_first_rank: bool) -> None:
     """A ValueError or NotImplementedError leaves the model unchanged."""
-    modules = dict(model.named_modules())
-    adapter = None
-    if recipe.encoder and not assembly.is_only_tp:
-        raise NotImplementedError("a model with a vision tower can be split by tp only, and without sp")
-    if recipe.encoder and assembly.tensors:
-        spec = _encoder_spec(recipe.encoder)
-        adapter = spec.bind(model)
-        adapter.validate_training(asdict(options))
-        for name, module in list(modules.items()):
-            if any(fnmatchcase(name, subtree) for subtree in spec.isolated_subtrees):
-                assembly.tensors.share_work(module)
-                for inner_name, _ in module.named_modules(prefix=name):
-                    del modules[inner_name]
-    for name, (entry, override) in match_entries(recipe, modules).items():
-        try:
-            _plan_module(assembly, modules[name], override)
-        except ValueError as error:
-            raise ValueError(f"{entry} can't split {name}: {error}") from None
+    context = ReplacementContext(getattr(model, "config", None), assembly.options.sizes(assembly.topology))
+    spec, towers = encoder_of(recipe, model)
+    matches = match_entries(recipe, dict(model.named_modules()), context, towers)
+    with ExitStack() as undo:
+        modules = replace_modules(model, matches, context, undo)
+        if spec:
+            assembly.share_towers(spec, [model.get_submodule(name) for name in towers])
+        for name, (title, entry) in matches.items():
+            try:
+                _plan_module(assembly, modules[name], entry, context)
+            except ValueError as error:
+                raise ValueError(f"{title} can't split {name}: {error}") from None
+        assembly.check()
+        undo.pop_all()
     assembly.apply(from_first_rank=from_first_rank)
-    share_dropout_masks(model, modules.values())
-    if adapter and assembly.tp_mesh:
-        adapter.route(EncoderRuntime(adapter, assembly.tp_mesh).encode)
+    in_towers = {module for tower in assembly.towers for module in tower.modules()}
+    share_random_draws(model, [module for module in model.modules() if module not in in_towers])
 
 
-def _plan_module(assembly: Assembly, module: nn.Module, override: Override) -> None:
+def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapterSpec | None, list[str]]:
+    """The spec and the names of its subtrees. None for a model without them, such as a text model."""
+    if not recipe.encoder:
+        return None, []
+    if not isinstance(spec := imported(recipe.encoder), EncoderParallelAdapterSpec):
+        raise ValueError(f"encoder={recipe.encoder!r} is no EncoderParallelAdapterSpec")
+    towers = [
+        name
+        for name, _ in model.named_modules()
+        if any(fnmatchcase(name, subtree) for subtree in spec.isolated_subtrees)
+    ]
+    return spec if towers else None, towers
+
+
+def _plan_module(assembly: Assembly, module: nn.Module, entry: Entry, context: ReplacementContext) -> None:
     plan = assembly.tensors
-    match override:
-        case Attention(query=query, key=key, value=value, output=output, shared=shared):
+    named = entry.local_compute_fn and context.has(entry.when) and entry.local_compute_fn.path
+    if archetype := archetype_for_factory(named or None):
+        if (found := recognise(module)) is None or found.archetype != archetype:
+            kind = f"of the archetype {found.archetype.name}" if found else "no mixture of experts"
+            raise ValueError(f"{named} is for the archetype {archetype.name}, but it is {kind}")
+        entry = (entry if isinstance(entry, Mlp) else Mlp(match="", style="moe")).model_copy(
+            update={"style": "moe"}
+        )
+    match entry:
+        case Attention():
             assembly.attentions.append(module)
+            if entry.per_head:
+                assembly.refuse_cp(
+                    f"attention under cp has no weights for each head, such as {entry.per_head[0]}"
+                )
             if plan:
-                plan.split_attention(module, query=query, key=key, value=value, output=output, shared=shared)
-        case Mlp(style=style, inputs=inputs, output=output, shared=shared):
-            mixture, parts = recognise(module) if style == "moe" else None, MlpParts(inputs, output, shared)
+                keys = entry.model_dump(include={"fused", "output", "shared", "per_head", "gated"})
+                projections = (entry.query, entry.key, entry.value)
+                plan.split_heads(module, attention_parts(module, projections=projections, **keys))
+        case Heads() if plan:
+            keys = entry.model_dump(include={"by_query", "by_key", "fused", "output", "shared"})
+            counts = (entry.query_heads, entry.key_heads or entry.query_heads)
+            plan.split_heads(module, headed_parts(module, counts=counts, **keys))
+        case Mlp():
+            mixture = recognise(module) if entry.style == "moe" else None
+            parts = MlpParts(entry.inputs, entry.output, entry.shared, entry.fused)
             assembly.feed_forwards[module] = mixture.count if mixture else 0
             if mixture:
                 resolve_name(mixture.archetype.compute_factory)(mixture, assembly.experts, plan, parts)
             elif plan:
                 plan.split_mlp(module, parts)
+        case LaidOut():
+            dims = _cut_dimensions(module, entry.layouts)
+            if plan:
+                plan.split_as_laid_out(module, dims)
         case Embedding() if plan:
             plan.split_embedding(module)
         case Head() if plan:
             plan.split_head(module)
 
 
-def _encoder_spec(path: str) -> EncoderParallelAdapterSpec:
-    try:
-        spec = resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"encoder={path!r} can't be imported: {error}") from None
-    if not isinstance(spec, EncoderParallelAdapterSpec):
-        raise ValueError(f"encoder={path!r} is no EncoderParallelAdapterSpec")
-    return spec
+def _cut_dimensions(
+    module: nn.Module, layouts: Mapping[str, tuple[str | None, ...]]
+) -> dict[str, int | None]:
+    parameters = dict(module.named_parameters())
+    for name, layout in layouts.items():
+        if name not in parameters:
+            raise ValueError(f"it has no parameter {name!r}{nearest(name, parameters)}")
+        if len(layout) != parameters[name].ndim or layout.count("tp") > 1:
+            raise ValueError(
+                f"{name} has {parameters[name].ndim} dimensions; "
+                "write tp for at most one, and None for the rest"
+            )
+    return {name: layout.index("tp") if "tp" in layout else None for name, layout in layouts.items()}

@@ -2,17 +2,25 @@
 
 import copy
 import functools
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from hyper_parallel.recipes.schema import STYLES, Recipe, entry_name
+from hyper_parallel.recipes.schema import KINDS, STYLES, Axis, Recipe, Unsplit, entry_name
 from hyper_parallel.recipes.spelling import nearest
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 50_000, 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-6` as the number that people mean. YAML 1.1 wants a dot and a signed exponent."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
 
 
 def load_recipe(path: Path) -> Recipe:
@@ -33,7 +41,7 @@ def load_recipe(path: Path) -> Recipe:
 @functools.lru_cache(maxsize=8)
 def _parsed(content: bytes) -> Any:
     _require_within_limits(content)
-    return yaml.safe_load(content)
+    return yaml.load(content, _Loader)
 
 
 def _require_within_limits(content: bytes) -> None:
@@ -71,12 +79,13 @@ def _describe(error: ErrorDetails, written: Any) -> str:
         name = entry_name(place[1], entry.get("match") if isinstance(entry, dict) else None)
         if error["type"] == "union_tag_invalid":
             return f"{name}: there is no style {entry['style']!r}{nearest(entry['style'], STYLES)}"
-        if error["type"] == "union_tag_not_found":
-            return f"{name}: it needs the key 'style', with one of {', '.join(STYLES)}"
-        if len(place) > 2:  # pydantic puts the style third
-            valid_keys = list(STYLES[place[2]].model_fields)
+        if place[3:] == ["when"]:
+            return f"{name}: there is no axis {entry['when']!r}{nearest(entry['when'], get_args(Axis))}"
+        if len(place) > 2:  # pydantic puts the entry's kind third
+            valid_keys = list(KINDS[place[2]].model_fields)
+            valid_keys += ["style", "layouts"] * (KINDS[place[2]] is Unsplit)
         place = [name, *place[3:]]
     if error["type"] == "extra_forbidden":
         *place, key = place
         return ": ".join([*place, f"there is no key {key!r}{nearest(key, valid_keys)}"])
-    return ": ".join([*map(str, place or ["the file"]), error["msg"]])
+    return ": ".join([*map(str, place or ["the file"]), error["msg"].removeprefix("Value error, ")])

@@ -1,30 +1,60 @@
 """Which entry of a recipe applies to which module."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 
-from hyper_parallel.recipes.schema import Override, Recipe, entry_name
+from hyper_parallel.distributed.replacement import ReplacementContext
+from hyper_parallel.recipes.schema import Entry, Recipe, Unsplit, entry_name
 from hyper_parallel.recipes.spelling import nearest
 
 
-def match_entries(recipe: Recipe, modules: Mapping[str, nn.Module]) -> dict[str, tuple[str, Override]]:
-    """By module name: its one entry, and what errors call that."""
-    matches: dict[str, tuple[str, Override]] = {}
-    for index, override in enumerate(recipe.plan_overrides):
-        entry = entry_name(index, override.match)
-        names = [name for name in modules if fnmatchcase(name, override.match)]
-        if not names and not override.optional:
-            hint = nearest(override.match, _spellings(modules))
-            raise ValueError(f"{entry} matches no module of {type(modules['']).__name__}{hint}")
+class Match(NamedTuple):
+    """`title` is what errors call the entry."""
+
+    title: str
+    entry: Entry
+
+
+def match_entries(
+    recipe: Recipe,
+    modules: Mapping[str, nn.Module],
+    context: ReplacementContext,
+    towers: Collection[str] = (),
+) -> dict[str, Match]:
+    """By module name: the one entry that applies on this mesh. The others must fit the model too."""
+    prefixes = tuple(f"{tower}." for tower in towers)
+    unsplit = {name for name in modules if name in towers or name.startswith(prefixes)}
+    found: dict[str, list[Match]] = defaultdict(list)
+    for index, entry in enumerate(recipe.plan_overrides):
+        title = entry_name(index, entry.match)
+        names = [name for name in modules if fnmatchcase(name, entry.match)]
+        names = [name for name in names if name not in unsplit or isinstance(entry, Unsplit)]
+        if not names and not entry.optional:
+            hint = nearest(entry.match, _spellings(modules))
+            raise ValueError(f"{title} matches no module of {type(modules['']).__name__}{hint}")
         for name in names:
-            if name in matches:
-                raise ValueError(f"{matches[name][0]} and {entry} give {name} two roles")
-            _require_type(entry, name, modules[name], override.module_type)
-            matches[name] = (entry, override)
-    return matches
+            for other in found[name]:
+                if other.entry.when == entry.when or (
+                    _applies(other.entry, context) and _applies(entry, context)
+                ):
+                    raise ValueError(
+                        f"{other.title} and {title} give {name} two roles; join them in one entry"
+                    )
+            _require_type(title, name, modules[name], entry.module_type)
+            found[name].append(Match(title, entry))
+    return {
+        name: each for name, matches in found.items() for each in matches if _applies(each.entry, context)
+    }
+
+
+def _applies(entry: Entry, context: ReplacementContext) -> bool:
+    """A style for tp also tells the other axes what the module is."""
+    return context.has(entry.when) or (entry.when == "tp" and not isinstance(entry, Unsplit))
 
 
 def for_every_layer(name: str) -> str:

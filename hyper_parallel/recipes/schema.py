@@ -1,56 +1,128 @@
 """The format of a recipe.yaml."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, JsonValue, Tag, model_validator
+
+Axis = Literal["tp", "sp", "cp", "ep", "encoder_cp", "fsdp", "dp", "pp"]
 
 
 class _Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class _Override(_Closed):
+class Target(BaseModel):
+    """The dotted path of a function, which is imported and run. The other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+    __pydantic_extra__: dict[str, JsonValue]
+
+    path: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Entry(_Closed):
     match: str
-    when: Literal["tp"] = "tp"
+    when: Axis | None = None
     # A class that each matched module must be of: its name, or its dotted path.
     module_type: str | None = None
     # For a module that only some of a family's classes have.
     optional: bool = False
+    replace_module: Target | None = None
+    local_compute_fn: Target | None = None
 
 
-class Attention(_Override):
+class Unsplit(Entry):
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.replace_module and not self.local_compute_fn:
+            raise ValueError(
+                f"it needs the key 'style', with one of {', '.join(STYLES)}, "
+                "or else layouts, replace_module or local_compute_fn"
+            )
+        return self
+
+
+class LaidOut(Entry):
+    # By parameter: for each of its dimensions, tp or None.
+    layouts: dict[str, tuple[Literal["tp", "None"] | None, ...]]
+
+
+class Attention(Entry):
     style: Literal["attention"]
     query: str = "q_proj"
     key: str = "k_proj"
     value: str = "v_proj"
+    # For a block without `query`.
+    fused: str = "qkv_proj"
+    output: str = "o_proj"
+    shared: tuple[str, ...] = ()
+    per_head: tuple[str, ...] = ()
+    gated: bool = False
+
+
+class Heads(Entry):
+    style: Literal["heads"]
+    query_heads: str = "num_heads"
+    key_heads: str | None = None
+    by_query: tuple[str, ...] = ()
+    by_key: tuple[str, ...] = ()
+    fused: dict[str, tuple[str, ...]] = {}
     output: str = "o_proj"
     shared: tuple[str, ...] = ()
 
 
-class Mlp(_Override):
+class Mlp(Entry):
     # Under `moe` the other keys describe the shared expert, and any matched module that has no experts.
     style: Literal["mlp", "moe"]
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    # For a block without `inputs`.
+    fused: str = "gate_up_proj"
     output: str = "down_proj"
     shared: tuple[str, ...] = ()
 
 
-class Embedding(_Override):
+class Embedding(Entry):
     style: Literal["embedding"]
 
 
-class Head(_Override):
+class Head(Entry):
     style: Literal["head"]
 
 
-Override = Annotated[Attention | Mlp | Embedding | Head, Field(discriminator="style")]
-STYLES: dict[str, type[_Override]] = {
+STYLES: dict[str, type[Entry]] = {
     "attention": Attention,
+    "heads": Heads,
     "mlp": Mlp,
     "moe": Mlp,
     "embedding": Embedding,
     "head": Head,
 }
+KINDS: dict[str, type[Entry]] = {kind.__name__: kind for kind in STYLES.values()}
+KINDS |= {"LaidOut": LaidOut, "Unsplit": Unsplit}
+
+
+def _kind_of(entry: Any) -> str:
+    if isinstance(entry, Entry):
+        return type(entry).__name__
+    if isinstance(entry, dict) and "style" in entry:
+        return STYLES[entry["style"]].__name__ if entry["style"] in list(STYLES) else "unknown"
+    return "LaidOut" if isinstance(entry, dict) and "layouts" in entry else "Unsplit"
+
+
+Override = Annotated[
+    Annotated[Attention, Tag("Attention")]
+    | Annotated[Heads, Tag("Heads")]
+    | Annotated[Mlp, Tag("Mlp")]
+    | Annotated[Embedding, Tag("Embedding")]
+    | Annotated[Head, Tag("Head")]
+    | Annotated[LaidOut, Tag("LaidOut")]
+    | Annotated[Unsplit, Tag("Unsplit")],
+    Discriminator(_kind_of),
+]
 
 
 def entry_name(index: int, match: object) -> str:
@@ -60,5 +132,5 @@ def entry_name(index: int, match: object) -> str:
 class Recipe(_Closed):
     version: Literal[1] = 1
     plan_overrides: tuple[Override, ...]
-    # The dotted path of an EncoderParallelAdapterSpec.
+    # The dotted path of an EncoderParallelAdapterSpec. It applies to a model that has the spec's subtrees.
     encoder: str | None = None

@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from hyper_parallel.recipes.spelling import nearest
+from hyper_parallel.splitting import model_class
 
 
-def empty_model(source: str) -> Any:
+def empty_model(source: str, dtype: str | None = None) -> Any:
     """`source` is a folder, a config file, a `model_type` or a hub id. No code of the model's own runs."""
     path = Path(source).expanduser()
     try:
@@ -27,21 +28,16 @@ def empty_model(source: str) -> Any:
         raise ValueError(
             f"{source!r} is no model folder, config, model_type or hub id{hint}: {error}"
         ) from error
+    return empty_model_of(config, dtype)
+
+
+def empty_model_of(config: Any, dtype: str | None = None) -> Any:
+    kind = model_class(config)
+    # transformers' own classes have only the private method that its auto classes call.
+    build = getattr(kind, "from_config", None) or kind._from_config
     try:
         with torch.device("meta"):
-            return _build(config)
+            return build(config, **{"dtype": dtype} if dtype else {})
     except Exception as error:
+        source = config.name_or_path or config.model_type
         raise ValueError(f"transformers can't build the model of {source!r}: {error}") from error
-
-
-def _build(config: Any) -> Any:
-    for name in config.architectures or ():
-        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
-            return getattr(transformers, name)._from_config(config)  # what the auto classes call
-    for mapping, auto in (
-        (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
-        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
-    ):
-        if type(config) in mapping:
-            return auto.from_config(config)
-    return transformers.AutoModel.from_config(config)

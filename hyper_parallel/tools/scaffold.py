@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
+from hyper_parallel.components import ReplacementContext, fused_qkv_attention
 from hyper_parallel.distributed.expert_parallel.archetypes import recognise
 from hyper_parallel.recipes.matching import for_every_layer
 from hyper_parallel.recipes.schema import STYLES
@@ -101,6 +103,13 @@ def _rule(block: nn.Module) -> Entry:
 
 def _attention(block: nn.Module) -> Entry:
     linears, head_dim = _linears(block), getattr(block, "head_dim", None)
+    if list(linears) in (["qkv_proj", "o_proj"], ["o_proj", "qkv_proj"]) and isinstance(head_dim, int):
+        try:
+            fused_qkv_attention(module=block, module_fqn="", context=ReplacementContext(None, {}))
+        except (ValueError, AttributeError, KeyError) as error:
+            raise NotImplementedError(f"Its fused projection fits no component: {error}") from None
+        replacement = {"_target_": "hyper_parallel.components.fused_qkv_attention"}
+        return {"shared": _shared(block, linears, (1, head_dim)), "replace_module": replacement}
     # Keys and values have one shape, so only their names tell them apart.
     roles = {role: [name for name in linears if name.removeprefix("w")[0] == role[0]] for role in _QKV}
     roles["output"] = [name for name in linears if [name] not in roles.values()]
@@ -108,23 +117,28 @@ def _attention(block: nn.Module) -> Entry:
         raise NotImplementedError("It has other projections than one each for query, key, value and output")
     parts = {role: found[0] for role, found in roles.items()}
     query, key, value, output = (linears[name] for name in parts.values())
-    if (output.in_features, value.out_features) != (query.out_features, key.out_features):
+    gated = query.out_features == 2 * output.in_features
+    if (output.in_features * (1 + gated), value.out_features) != (query.out_features, key.out_features):
         raise NotImplementedError("Its heads have other sizes in some projections")
-    return parts | {"shared": _shared(block, linears, (1, head_dim))}
+    heads = (output.in_features // head_dim,)
+    per_head = tuple(name for name, weight in block.named_parameters(recurse=False) if weight.shape == heads)
+    shared = _shared(block, [*linears, *per_head], (1, head_dim))
+    return parts | {"shared": shared, "per_head": per_head, "gated": gated}
 
 
 def _mlp(block: nn.Module) -> Entry:
     linears = _linears(block)
-    for output, last in reversed(linears.items()):
+    for output, last in list(linears.items())[:0:-1]:
         inputs = {name: linear for name, linear in linears.items() if name != output}
         shapes = {(linear.out_features, linear.in_features) for linear in inputs.values()}
-        is_first = output == next(iter(linears))
-        if shapes == {(last.in_features, last.out_features)} and not is_first and len(inputs) <= 2:
+        if shapes == {(last.in_features, last.out_features)} and len(inputs) <= 2:
             return {"inputs": tuple(inputs), "output": output, "shared": _shared(block, linears, (1,))}
+        if shapes == {(2 * last.in_features, last.out_features)} and len(inputs) == 1:
+            return {"fused": next(iter(inputs)), "output": output, "shared": _shared(block, linears, (1,))}
     raise NotImplementedError(_NO_STYLE)
 
 
-def _shared(block: nn.Module, linears: dict[str, nn.Linear], sizes: tuple[int, ...]) -> tuple[str, ...]:
+def _shared(block: nn.Module, linears: Collection[str], sizes: tuple[int, ...]) -> tuple[str, ...]:
     """The other parts, each of which must act on every head or unit alike."""
     shared = []
     for name, weight in block.named_parameters():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyper_parallel.codegen.inline.scopes import Origin, Source, source_of
-from hyper_parallel.distributed.expert_parallel.archetypes import MoeArchetype, moe_archetypes
+from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory
 
 __all__ = [
     "ReplacementArgument",
@@ -66,10 +66,6 @@ def adapter_path_parts(target: str | None) -> bool:
     """Whether the dotted path lies in a family's adapter."""
     found = _FAMILY.match(target or "")
     return bool(found and found["adapter"])
-
-
-def archetype_for_factory(path: str | None) -> MoeArchetype | None:
-    return next((each for each in moe_archetypes().values() if each.compute_factory == path), None)
 
 
 def _target_of(source: Source, call: ast.expr | None) -> ReplacementTarget | None:

@@ -1,5 +1,6 @@
 """An optimizer's state by the parameters' names, since their numbers differ from one pipeline to another."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.distributed.checkpoint.boxes import Part, part_of
-from hyper_parallel.distributed.checkpoint.weights import Weights
+from hyper_parallel.distributed.checkpoint.weights import Parts, Weights
 
 # These say how a step is computed, which is for the new job to choose.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -19,21 +19,21 @@ _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differ
 Record = dict[str, Any]
 
 
-def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, dict[str, Part]]:
+def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, Parts]:
     """This rank's record, and its parts of the sharded state."""
-    parts: dict[str, Part] = {}
-    groups, state = [], {}
+    parts: Parts = []
+    groups, state = [], dict[str, Any]()
     for group, members in zip(optimizer.param_groups, _members(optimizer, weights), strict=True):
         names = [name for name in members if name not in weights.copies]
         options = {key: _on_cpu(value) for key, value in group.items() if key not in _NOT_SAVED}
-        groups.append({"options": options, "names": names})
+        groups.append({"options": options, "names": _as_stored(names, weights)})
         for name in names:
             weight = weights.tensors[name]
             if own := optimizer.state.get(weight):
                 sharded = [key for key, value in own.items() if _is_sharded(name, key, value, weight)]
                 small = {key: _on_cpu(value) for key, value in own.items() if key not in sharded}
-                state[name] = {"sharded": sharded, "small": small}
-                parts |= {_key(name, key): part_of(own[key]) for key in sharded}
+                state |= {each: {"sharded": sharded, "small": small} for each in weights.stored_names(name)}
+                parts += _parts(weights, name, {key: own[key] for key in sharded})
     return {"kind": type(optimizer).__name__, "groups": groups, "state": state}, parts
 
 
@@ -50,9 +50,7 @@ def merge(records: Iterable[Record]) -> Record | None:
     return merged
 
 
-def prepare(
-    optimizer: Optimizer, weights: Weights, record: Record | None
-) -> tuple[dict[str, Any], dict[str, Part]]:
+def prepare(optimizer: Optimizer, weights: Weights, record: Record | None) -> tuple[dict[str, Any], Parts]:
     """A state dict for `optimizer`, and the parts of it that are still to be read. Changes nothing."""
     members = _members(optimizer, weights)
     if record is None:
@@ -60,7 +58,8 @@ def prepare(
     if (kind := type(optimizer).__name__) != record["kind"]:
         raise ValueError(f"it holds the state of {record['kind']}, but optimizer={kind}")
     numbers = {name: number for number, name in enumerate(name for names in members for name in names)}
-    if lost := sorted((record["state"].keys() & weights.tensors.keys()) - numbers.keys()):
+    untrained = _as_stored(weights.tensors.keys() - numbers.keys(), weights)
+    if lost := sorted(record["state"].keys() & untrained):
         raise ValueError(f"it holds the optimizer's state of {lost[0]}, which optimizer={kind} lacks")
     groups = [
         {
@@ -70,23 +69,29 @@ def prepare(
         }
         for index, (group, names) in enumerate(zip(optimizer.param_groups, members, strict=True))
     ]
-    parts: dict[str, Part] = {}
+    parts: Parts = []
     state = {}
     for name, number in numbers.items():
-        if saved := record["state"].get(name):
+        saved, *others = (record["state"].get(each) for each in weights.stored_names(name))
+        if any(repr(other) != repr(saved) for other in others):
+            raise ValueError(f"the weights that {name} fuses have taken different steps")
+        if saved:
             sharded = {key: torch.zeros_like(weights.tensors[name]) for key in saved["sharded"]}
-            state[number] = saved["small"] | sharded
-            parts |= {_key(name, key): part_of(tensor) for key, tensor in sharded.items()}
+            state[number] = copy.deepcopy(saved["small"]) | sharded
+            parts += _parts(weights, name, sharded)
     return {"state": state, "param_groups": groups}, parts
 
 
 def _saved_options(index: int, names: list[str], weights: Weights, record: Record) -> dict[str, Any]:
     saved = {name: group["options"] for group in record["groups"] for name in group["names"]}
     for name in names:
-        if name not in saved and weights.tensors[name].requires_grad:
+        if weights.tensors[name].requires_grad and not saved.keys() >= set(weights.stored_names(name)):
             raise ValueError(f"its optimizer did not train {name}, and this one does")
-    known = [name for name in names if name in saved]
-    known = [name for name in known if name not in weights.copies] or known
+    known, copies = (
+        [name for name in _as_stored(names, weights) if name in saved],
+        _as_stored(weights.copies, weights),
+    )
+    known = [name for name in known if name not in copies] or known
     if not known:  # a stage may have no member of a group
         return record["groups"][index]["options"] if index < len(record["groups"]) else {}
     for name in known:
@@ -123,5 +128,13 @@ def _on_cpu(value: Any) -> Any:
     return value.detach().cpu() if isinstance(value, Tensor) else value
 
 
-def _key(name: str, key: str) -> str:
-    return f"optimizer.{name}.{key}"
+def _as_stored(names: Iterable[str], weights: Weights) -> list[str]:
+    return [stored for name in names for stored in weights.stored_names(name)]
+
+
+def _parts(weights: Weights, name: str, state: dict[str, Tensor]) -> Parts:
+    return [
+        (f"optimizer.{stored}.{key}", part)
+        for key, tensor in state.items()
+        for stored, part in weights.parts(name, tensor)
+    ]

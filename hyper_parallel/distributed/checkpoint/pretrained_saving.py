@@ -1,5 +1,6 @@
 """Writes a split model as a plain transformers folder."""
 
+import math
 import os
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.checkpoint.boxes import Box, part_of
+from hyper_parallel.distributed.checkpoint.boxes import Box
 from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
 from hyper_parallel.distributed.checkpoint.weights import weights_of
 from hyper_parallel.distributed.parameters import shadowed
 from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.stored_names import require_a_weight_map
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *args: Any, **options: Any) -> None:
@@ -21,6 +23,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *args: Any
     Further arguments (`max_shard_size`) go to transformers' `save_pretrained`.
     """
     inner = on_each_rank(lambda: _transformers_model(model))
+    on_each_rank(lambda: require_a_weight_map(inner))
     on_first_rank(lambda: _make(folder))
     weights, parameters = _collect(inner)
 
@@ -47,35 +50,47 @@ def _make(folder: str | os.PathLike[str]) -> None:
 def _collect(model: nn.Module) -> tuple[dict[str, Tensor], int]:
     """On the first rank the whole state dict, with tied weights as one tensor, and the parameter count."""
     weights, state, rank = on_each_rank(lambda: weights_of(model)), state_of(model), world()[0]
-    parts = on_each_rank(lambda: {name: part_of(each) for name, each in weights.originals.items()})
+    originals = weights.originals
     if state and 0 not in state.topology.mesh.mesh:  # a mesh of its own, beside the first rank's
-        parts = {}
-    offer = [
-        (name, part.box, part.shape, part.values.dtype, isinstance(weights.tensors[name], nn.Parameter))
-        for name, part in parts.items()
-    ]
+        originals = {}
+    parts = on_each_rank(
+        lambda: {
+            (key, part.box): part
+            for name, each in originals.items()
+            for key, part in weights.parts(name, each)
+        }
+    )
+    own_kinds = {
+        block.name: (block.shape, tensor.dtype, isinstance(tensor, nn.Parameter))
+        for name, tensor in originals.items()
+        for block in weights.blocks[name]
+    }
     senders: dict[tuple[str, Box], int] = {}
     aliases: dict[str, str] = {}
-    kinds, counts = {}, {}
-    for sender, (offered, own_aliases) in enumerate(from_all_ranks((offer, weights.aliases))):
-        aliases |= own_aliases
-        for name, box, shape, dtype, is_parameter in offered:
-            kinds[name], counts[name] = (shape, dtype), Box.whole(shape).size * is_parameter
-            if box.size:
-                senders.setdefault((name, box), sender)
+    kinds: dict[str, tuple[tuple[int, ...], torch.dtype, bool]] = {}
+    for sender, (offered, its_kinds, its_aliases) in enumerate(
+        from_all_ranks((list(parts), own_kinds, weights.aliases))
+    ):
+        aliases |= its_aliases
+        kinds |= its_kinds
+        for key in offered:
+            senders.setdefault(key, sender)
 
     def allocate() -> dict[str, Tensor]:
-        return {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in kinds.items()}
+        return {
+            name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype, _) in kinds.items()
+        }
 
     whole = on_each_rank(allocate if rank == 0 else dict)
     device = state.topology.device if state else next(model.parameters()).device
     for (name, box), sender in senders.items():
         if rank == sender == 0:
-            box.of(whole[name]).copy_(parts[name].values)
+            box.of(whole[name]).copy_(parts[name, box].values)
         elif rank == sender:
-            dist.send(parts[name].values.contiguous(), 0)
+            dist.send(parts[name, box].values.contiguous(), 0)
         elif rank == 0:
             received = torch.empty(box.shape, dtype=whole[name].dtype, device=device)
             dist.recv(received, sender)
             box.of(whole[name]).copy_(received)
-    return whole | {name: whole[first] for name, first in aliases.items() if whole}, sum(counts.values())
+    count = sum(math.prod(shape) for shape, _, is_parameter in kinds.values() if is_parameter)
+    return whole | {name: whole[first] for name, first in aliases.items() if whole}, count

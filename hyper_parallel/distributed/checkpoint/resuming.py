@@ -12,10 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hyper_parallel.distributed.checkpoint import manifest, optimizer_state
-from hyper_parallel.distributed.checkpoint.boxes import Part, part_of
+from hyper_parallel.distributed.checkpoint.boxes import Part
 from hyper_parallel.distributed.checkpoint.shard_files import read_parts, write_parts
 from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
-from hyper_parallel.distributed.checkpoint.weights import Weights, weights_of
+from hyper_parallel.distributed.checkpoint.weights import Parts, Weights, weights_of
 
 # Models that differ in these may have weights of the same names and shapes.
 _TELLING_FIELDS = ("model_type", "num_attention_heads")
@@ -68,10 +68,10 @@ def load_checkpoint(
     weights = on_each_rank(lambda: weights_of(model))
     facts = _facts(model, weights)
 
-    def read() -> tuple[dict[str, Part], dict[str, Any], Any]:
+    def read() -> tuple[list[Part], dict[str, Any], Any]:
         small = torch.load(found.save / manifest.SMALL_STATE, map_location="cpu", weights_only=True)
         state: dict[str, Any] = {}
-        parts: dict[str, Part] = {}
+        parts: Parts = []
         try:
             _require_same_model(small["model"], facts)
             if optimizer is not None:
@@ -79,14 +79,16 @@ def load_checkpoint(
         except ValueError as error:
             raise ValueError(f"the checkpoint in folder={str(folder)!r} doesn't fit: {error}") from None
         # Beside the model, which must not change until every rank has read everything.
-        for key, part in _parts(weights.tensors).items():
-            parts[key] = replace(part, values=torch.empty_like(part.values, device="cpu"))
-        read_parts(found.save, parts)
-        return parts, state, small["extra"]
+        beside = [
+            (key, replace(part, values=torch.empty_like(part.values, device="cpu")))
+            for key, part in _parts(weights, weights.tensors)
+        ]
+        read_parts(found.save, parts + beside)
+        return [part for _, part in reversed(beside)], state, small["extra"]
 
     parts, state, extra = on_each_rank(read)
-    for key, part in _parts(weights.tensors).items():
-        part.values.copy_(parts.pop(key).values)
+    for _, part in _parts(weights, weights.tensors):
+        part.values.copy_(parts.pop().values)
     if optimizer is not None:
         optimizer.load_state_dict(state)
     return extra
@@ -98,16 +100,18 @@ def _as_path(folder: Any) -> Path:
     return Path(folder)
 
 
-def _parts(tensors: dict[str, torch.Tensor]) -> dict[str, Part]:
+def _parts(weights: Weights, tensors: dict[str, torch.Tensor]) -> Parts:
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"the model's {empty[0]} is on the meta device")
-    return {f"model.{name}": part_of(tensor) for name, tensor in tensors.items()}
+    return [
+        (f"model.{key}", part) for name, each in tensors.items() for key, part in weights.parts(name, each)
+    ]
 
 
-def _offer(weights: Weights, optimizer: Optimizer | None) -> tuple[Any, dict[str, Part]]:
-    record, parts = (None, {}) if optimizer is None else optimizer_state.describe(optimizer, weights)
+def _offer(weights: Weights, optimizer: Optimizer | None) -> tuple[Any, Parts]:
+    record, parts = (None, []) if optimizer is None else optimizer_state.describe(optimizer, weights)
     _serialised("optimizer", record)
-    return record, parts | _parts(weights.originals)
+    return record, parts + _parts(weights, weights.originals)
 
 
 def _serialised(argument: str, value: Any) -> bytes:
@@ -132,7 +136,7 @@ def _facts(model: nn.Module, weights: Weights) -> dict[str, Any]:
     """What tells the whole model from another."""
     config = getattr(model, "config", None)
     facts = {f"config.{name}": getattr(config, name) for name in _TELLING_FIELDS if hasattr(config, name)}
-    for shapes in from_all_ranks({name: tuple(tensor.shape) for name, tensor in weights.tensors.items()}):
+    for shapes in from_all_ranks({each.name: each.shape for own in weights.blocks.values() for each in own}):
         facts |= shapes
     return facts
 

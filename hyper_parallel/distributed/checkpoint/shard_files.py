@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,16 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from hyper_parallel.distributed.checkpoint.boxes import Part
 from hyper_parallel.distributed.checkpoint.together import world
+from hyper_parallel.distributed.checkpoint.weights import Parts
 
 
-def write_parts(folder: Path, parts: Mapping[str, Part]) -> None:
+def write_parts(folder: Path, parts: Parts) -> None:
     """Every rank calls this. A part that several hold is written by one."""
     with _plain_errors():
         dcp.save({}, storage_writer=_Writer(folder), planner=_SavePlanner(parts), no_dist=world()[1] == 1)
 
 
-def read_parts(folder: Path, parts: Mapping[str, Part]) -> None:
+def read_parts(folder: Path, parts: Parts) -> None:
     """Needs no other rank."""
     with _plain_errors():
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(parts), no_dist=True)
@@ -54,9 +55,9 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts = parts
+        self._parts = {(name, part.box.offsets): part for name, part in parts}
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = [
@@ -67,28 +68,26 @@ class _SavePlanner(dcp.DefaultSavePlanner):
                     _chunk(part), TensorProperties(part.values.dtype), torch.Size(part.shape)
                 ),
             )
-            for name, part in self._parts.items()
-            if part.box.size
+            for (name, _), part in self._parts.items()
         ]
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Any:
-        return self._parts[index.fqn].values
+        return self._parts[index.fqn, tuple(index.offset or ())].values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._parts = parts
+        self._parts = {(name, part.box.offsets): part for name, part in parts}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None
         stored: dict[str, Any] = self.metadata.state_dict_metadata
         items = []
-        for name, part in self._parts.items():
-            if part.box.size:
-                items += create_read_items_for_chunk_list(name, stored[name], [_chunk(part)])
+        for (name, _), part in self._parts.items():
+            items += create_read_items_for_chunk_list(name, stored[name], [_chunk(part)])
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._parts[index.fqn].values
+        return self._parts[index.fqn, tuple(index.offset or ())].values

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.cuts import chunk_ranges
-from hyper_parallel.distributed.checkpoint.boxes import part_of
 from hyper_parallel.distributed.checkpoint.pretrained_files import stored_tensors
 from hyper_parallel.distributed.checkpoint.transformers_internals import (
     Source,
@@ -58,14 +57,15 @@ class EmptyModel:
     @torch.no_grad()
     def fill(self, device: torch.device) -> None:
         """After the model is split."""
-        for name, weight in weights_of(self.model).tensors.items():
+        weights = weights_of(self.model)
+        for name, weight in weights.tensors.items():
             filled = torch.empty_like(weight, device=device)
-            part = part_of(filled)
-            for source in self.sources[name]:
-                if (shared := source.box.overlap(part.box)).size:
-                    source.stored.read_into(
-                        shared.within(part.box).of(part.values), shared.within(source.box)
-                    )
+            for stored_name, part in weights.parts(name, filled):
+                for source in self.sources[stored_name]:
+                    if (shared := source.box.overlap(part.box)).size:
+                        source.stored.read_into(
+                            shared.within(part.box).of(part.values), shared.within(source.box)
+                        )
             if isinstance(weight, nn.Parameter):
                 filled = nn.Parameter(filled, requires_grad=weight.requires_grad)
             # The object stays, since ties and `fully_shard` refer to it.

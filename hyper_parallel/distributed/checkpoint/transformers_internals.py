@@ -1,7 +1,7 @@
-"""All that loading takes from transformers beyond its documented interface."""
+"""All that loading and generated models take from transformers beyond its documented interface."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,3 +87,20 @@ def compute_unsaved_buffers(model: Any, owner: Any = None) -> None:
         owner._init_weights(model)
     for child in model.children():
         compute_unsaved_buffers(child, owner)
+
+
+def export_as(model: Any, source: Any) -> None:
+    """transformers renames weights for its files by their model's class, and knows no generated one."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    usual = get_model_conversion_mapping(source, add_legacy=False)
+    loaded_with = getattr(source, "_weight_conversions", None)
+    kept = [each for each in usual if not isinstance(each, PrefixChange)]
+    model._weight_conversions = kept if loaded_with is None else loaded_with
+
+
+def initialise_through(kind: Any, stand_in_for: Callable[[Any], Any]) -> None:
+    """Makes a model class initialise, for each module, the one that `stand_in_for` gives."""
+    usual = kind._init_weights
+    kind._init_weights = lambda model, module: usual(model, stand_in_for(module))

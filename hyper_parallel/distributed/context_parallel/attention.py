@@ -1,14 +1,17 @@
 """Context-parallel attention, as an entry in transformers' registries."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hyper_parallel.distributed.context_parallel.by_heads import attend_by_heads
+from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, cache_in_use
 from hyper_parallel.distributed.context_parallel.masks import GivenMask, LazyMask
+from hyper_parallel.distributed.context_parallel.merging import attend_to_shards
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 from hyper_parallel.distributed.context_parallel.ring import attend_in_a_ring
 from hyper_parallel.distributed.wrapping import changed
@@ -17,30 +20,44 @@ _NAME = "hyper_parallel_context"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
-def attending_across_ranks(config: Any) -> AbstractContextManager[None]:
-    """Only for the time being, since a call with a cache takes the model's own attention."""
-    return changed(config, "_attn_implementation", _NAME)
+@contextmanager
+def attending_across_ranks(config: Any, cache: ContextParallelCache | None = None) -> Iterator[None]:
+    """Only for the time being, since a call with a whole cache takes the model's own attention."""
+    with changed(config, "_attn_implementation", _NAME), nullcontext() if cache is None else cache.in_use():
+        yield
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: LazyMask | Tensor,
     *,
-    pieces: Pieces,
+    pieces: Pieces | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name in _UNSUPPORTED:
+    for name in _UNSUPPORTED if pieces else _UNSUPPORTED[2:]:
         if options.get(name) is not None:
             raise NotImplementedError(
                 f"attention under cp has no {name}, which {type(module).__name__} needs"
             )
     mask = attention_mask if isinstance(attention_mask, LazyMask) else GivenMask(attention_mask)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if pieces is None:
+        cache = cache_in_use()
+        assert cache is not None
+        extras: dict[str, Any] = {
+            "scaling": scaling,
+            "softcap": options.get("softcap"),
+            "sinks": options.get("s_aux"),
+        }
+        output = attend_to_shards(
+            query, key, value, mask, cache.layers[module.layer_idx].seen, cache.group, **extras
+        )
+        return output.transpose(1, 2).contiguous(), None
     if torch.is_autocast_enabled(query.device.type):  # the rotary table has widened queries and keys
         query, key = query.to(value.dtype), key.to(value.dtype)
     if pieces.ring or query.shape[1] % pieces.group.size() or key.shape != value.shape:

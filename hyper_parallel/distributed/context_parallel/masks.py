@@ -13,6 +13,7 @@ class LazyMask:
     def __init__(self, **description: Any) -> None:
         self._description = description
         self._wholes: dict[torch.dtype, Tensor | None] = {}
+        self._latest: dict[tuple[range, range, torch.dtype], Tensor] = {}
 
     def whole(self, dtype: torch.dtype) -> Tensor | None:
         """Additive, and one tensor for all layers. None where attention needs no mask."""
@@ -32,6 +33,14 @@ class LazyMask:
         }
         return _additive(sdpa_mask(**self._description | extent), dtype)
 
+    def of_new(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        """`queries` count from the call's first token. In decoding, all layers ask for the same."""
+        if (queries, keys, dtype) not in self._latest:
+            first = int(self._description.get("q_offset", 0))
+            block = self.block(range(first + queries.start, first + queries.stop), keys, dtype)
+            self._latest = {(queries, keys, dtype): block}
+        return self._latest[queries, keys, dtype]
+
 
 class GivenMask:
     """A mask of four dimensions that the caller made."""
@@ -46,6 +55,8 @@ class GivenMask:
 
     def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
         return _additive(self._mask[..., queries.start : queries.stop, keys.start : keys.stop], dtype)
+
+    of_new = block
 
 
 Mask = LazyMask | GivenMask

@@ -34,6 +34,10 @@ def moe_archetypes() -> Mapping[str, MoeArchetype]:
     return MappingProxyType({archetype.name: archetype for archetype in _ARCHETYPES})
 
 
+def archetype_for_factory(path: str | None) -> MoeArchetype | None:
+    return next((each for each in _ARCHETYPES if each.compute_factory == path), None)
+
+
 @dataclass(frozen=True)
 class MoeBlock:
     archetype: MoeArchetype
@@ -48,7 +52,10 @@ def recognise(block: nn.Module) -> MoeBlock | None:
     parts = [part for part in block.children() if next(part.parameters(), None) is not None]
     kind = type(block).__name__
     if any(isinstance(part, nn.ModuleList) for part in parts):
-        raise NotImplementedError(f"{kind} keeps its experts in a list; only batched experts can be dealt")
+        raise NotImplementedError(
+            f"{kind} keeps its experts in a list; only batched experts can be dealt, "
+            "so replace the list by hyper_parallel.components.batched_experts"
+        )
     batched = [part for part in parts if _expert_count(part)]
     if not batched:
         return None

@@ -2,7 +2,8 @@
 
 from hyper_parallel.distributed.expert_parallel.archetypes import MoeBlock
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
-from hyper_parallel.distributed.tensor_parallel.plan import MlpParts, TensorParallelPlan
+from hyper_parallel.distributed.tensor_parallel.blocks import MlpParts
+from hyper_parallel.distributed.tensor_parallel.plan import TensorParallelPlan
 
 
 def split_routed(

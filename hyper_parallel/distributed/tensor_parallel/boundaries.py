@@ -8,9 +8,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core.collectives import fan_out, join_shards, share_shards, sum_over_group, sum_to_shards
-from hyper_parallel.core.cuts import padded
-from hyper_parallel.distributed.wrapping import Forward, as_keywords
+from hyper_parallel.core.collectives import (
+    fan_out,
+    join_shards,
+    own_shard,
+    share_shards,
+    sum_over_group,
+    sum_to_shards,
+)
+from hyper_parallel.core.cuts import chunk_sizes, padded
+from hyper_parallel.distributed.wrapping import COMPUTES_OTHERWISE, Forward, as_keywords
+
+_WRITTEN_ENTRY, _WRITTEN_SUM = "_hyper_parallel_entry", "_hyper_parallel_sum"
 
 
 def require_known_ids(ids: Tensor, vocab_size: int) -> None:
@@ -30,6 +39,14 @@ class EnterBlock:
     by_tokens: bool = False
 
     def attach(self, module: nn.Module) -> None:
+        # Cut tokens are joined outside, since cp's wrapper of an attention block must see them joined.
+        if (
+            getattr(module, "enters_tp", False)
+            and not self.by_tokens
+            and not hasattr(module, COMPUTES_OTHERWISE)
+        ):
+            vars(module)[_WRITTEN_ENTRY] = self
+            return
         # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
         # Not `wrap_forward` either: users' inventory snapshots hold the signature that this gives.
         vars(module)["forward"] = partial(self._enter, module.forward)
@@ -55,16 +72,25 @@ class SumRows:
     mesh: DeviceMesh
     drop_input: bool = False
     by_tokens: bool = False
+    # For a linear that is a block of its own, and so gets its input whole.
+    cuts_input: bool = False
     _bias: list[Tensor | None] = field(default_factory=list)
 
-    def attach(self, linear: nn.Module) -> None:
+    def attach(self, block: nn.Module, linear: nn.Module) -> None:
         linear.register_forward_pre_hook(self._before)
-        linear.register_forward_hook(self._after, prepend=True)
+        is_written = any(getattr(block, name, None) is linear for name in getattr(block, "sums_over_tp", ()))
+        if is_written and not hasattr(block, COMPUTES_OTHERWISE):
+            vars(linear)[_WRITTEN_SUM] = self
+        else:
+            linear.register_forward_hook(self._after, prepend=True)
 
     def _before(self, linear: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
         self._bias[:] = [linear.bias]
         if linear.bias is not None:
             vars(linear)["bias"] = None  # the local view, which ends with this call
+        if self.cuts_input:
+            sizes = chunk_sizes(linear.in_features, self.mesh.size())
+            return (own_shard(args[0], -1, sizes, self.mesh.get_group()),)
         return (args[0][..., :0],) if self.drop_input else args
 
     def _after(self, linear: nn.Linear, args: Any, part: Tensor) -> Tensor:
@@ -75,6 +101,19 @@ class SumRows:
         else:
             total = sum_over_group(part, group)
         return total if bias is None else total + bias.to(total.dtype)
+
+
+def enter_tp(block: nn.Module, *inputs: Any) -> Any:
+    """`EnterBlock`, for a generated class with `enters_tp`. Forward: nothing. Backward: an all-reduce."""
+    boundary = vars(block).get(_WRITTEN_ENTRY)
+    shared = boundary._shared(inputs) if boundary else inputs
+    return shared if len(shared) > 1 else shared[0]
+
+
+def sum_over_tp(linear: nn.Linear, inputs: Tensor) -> Tensor:
+    """`SumRows`, for a linear that a generated class lists in `sums_over_tp`. Forward: an all-reduce."""
+    boundary, product = getattr(linear, _WRITTEN_SUM, None), linear(inputs)
+    return boundary._after(linear, inputs, product) if boundary else product
 
 
 @dataclass

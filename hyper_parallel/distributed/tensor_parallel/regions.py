@@ -21,6 +21,7 @@ class Region:
 
     The output of `summed` is a pending sum, and all after it is whole. Without one, the block's output is
     split on its last dimension. `settings` are the block's attributes on this rank, which may be `idle`.
+    `by_values`: the layout rules can't follow the block, as when it slices a fused weight's output.
     """
 
     block: nn.Module
@@ -28,6 +29,7 @@ class Region:
     uses: Mapping[tuple[nn.Module, str], Use]
     settings: Mapping[str, Any] = field(default_factory=dict)
     idle: bool = False
+    by_values: bool = False
 
     def local_parameters(self, mesh: DeviceMesh) -> dict[tuple[nn.Module, str], Tensor]:
         """What this rank will compute with, cut from the unsplit parameters. The bias comes after the sum."""
@@ -36,6 +38,13 @@ class Region:
             for (owner, name), use in self.uses.items()
             if (owner, name) != (self.summed, "bias")
         }
+
+    def own_columns(self, inputs: Tensor, mesh: DeviceMesh) -> Tensor:
+        """What this rank has of the whole input of `summed`."""
+        assert self.summed is not None
+        return _own_part(inputs.flatten(0, -2), self.uses[self.summed, "weight"], mesh).unflatten(
+            0, inputs.shape[:-1]
+        )
 
     def split_parameters(self, mesh: DeviceMesh) -> dict[tuple[nn.Module, str], Tensor]:
         """The same as DTensors.
@@ -76,7 +85,7 @@ def replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
 
 
 def _own_part(whole: Tensor, use: Use, mesh: DeviceMesh) -> Tensor:
-    dim, ranges = use.dim, use.ranges
+    whole, dim, ranges = use.at_rest(whole), use.dim, use.ranges
     if isinstance(use.placement, Shard):
         dim = use.placement.dim
         ranges = (chunk_ranges(whole.shape[dim], mesh.size())[mesh.get_local_rank()],)

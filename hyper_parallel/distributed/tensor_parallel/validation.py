@@ -92,6 +92,10 @@ class _Validation:
             raise NotImplementedError(f"{self._name} can't be validated: it doesn't run on token ids alone")
         for call in () if self._region.idle else calls:
             call = map_tensors(lambda each: each.to(self._mesh.device_type), call)
+            if self._region.by_values:
+                self._region.block.eval()
+                self._on_local_tensors(call, self._from_the_whole(call))
+                continue
             for training in (False, True):
                 self._region.block.train(training)
                 try:
@@ -124,6 +128,23 @@ class _Validation:
             self._expect(region.block, other, Shard(1) if _is_by_heads(other) else Replicate())
         return parts + [_local(each) for each in (output, *others)]
 
+    def _from_the_whole(self, call: Call) -> list[Tensor]:
+        """As `_under_the_rules`, cut from a run of the unsplit block. Only its first output counts."""
+        region, parts = self._region, list[Tensor]()
+        assert region.summed is not None
+        weight = region.local_parameters(self._mesh)[region.summed, "weight"]
+
+        def own_product(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            parts.append(region.own_columns(args[0].to(weight.device), self._mesh))
+            parts.append(torch.nn.functional.linear(parts[-1], weight))
+            return parts[-1].to(output.device, copy=True)
+
+        device = region.summed.get_parameter("weight").device
+        args, kwargs = map_tensors(lambda each: each.to(device, copy=True), call)
+        with region.summed.register_forward_hook(own_product, prepend=True):
+            output = next(iter(tensors_in(region.block(*args, **kwargs))))
+        return [*parts, output.to(weight.device)]
+
     def _on_local_tensors(self, call: Call, parts: list[Tensor]) -> None:
         """As the parallel model runs it: the block's own code sees the shards' sizes, not the whole ones."""
         expected = iter(parts)
@@ -152,7 +173,7 @@ class _Validation:
             sources |= {f"its input {number + 1}": each for number, each in enumerate(tensors_in(call))}
             for output in [outputs[0], *(each for each in outputs[1:] if not _is_by_heads(each))]:
                 self._check_nothing_bypasses_the_sum(output, sources)
-            compare(outputs)
+            compare(outputs[:1] if self._region.by_values else outputs)
 
     def _check_nothing_bypasses_the_sum(self, output: Tensor, sources: dict[str, Tensor]) -> None:
         """The plan sums these tensors' gradients over the ranks, which is right only for split work."""

@@ -5,3 +5,7 @@ plan_overrides:
   - {match: "*layers.*.self_attn", when: tp, style: attention}
   - {match: "*layers.*.mlp", when: tp, style: mlp}
   - {match: lm_head, when: tp, style: head, optional: true}
+  - match: "*visual.blocks.*.attn"
+    when: encoder_cp
+    optional: true
+    replace_module: {_target_: hyper_parallel.components.split_image_attention}

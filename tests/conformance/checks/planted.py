@@ -21,7 +21,7 @@ CORRECT = {
         "torch_engines:DTensorTP",
     ],
     MOE: ["expert_parallel:ExpertParallel", "checkpoints:ExpertsFromAFolder"],
-    CP: ["context_parallel:Ulysses", "context_parallel:GatheredKeys"],
+    CP: ["context_parallel:Ulysses", "context_parallel:GatheredKeys", "split_cache:SplitKeys"],
     DP: [
         "torch_engines:ddp",
         "torch_engines:eager_attention",
@@ -99,6 +99,10 @@ FAULTY = {
         "faulty_generation:RestartsPositionsWhenDecoding": ("base", "generation", "rotary_emb"),
         "faulty_generation:SamplesApart": ("base", "sampling", "tokens"),
         "faulty_generation:SamplesApartAndReportsTheFirstRank": ("base", "sampling", "step 1"),
+        "faulty_generation:IgnoresTopP": ("base", "sampling", "tokens"),
+        "faulty_generation:IgnoresTopPAndShowsOnlyTokens": ("base", "sampling", "tokens"),
+        "faulty_generation:SamplesALittleTooHot": ("base", "sampling", "tokens"),
+        "faulty_generation:SeesOnlyTheLastTokenWithoutACache": ("base", "generation", "layers.0.self_attn"),
         "faulty_generation:NeverSamples": ("base", "sampling", "tokens"),
         "fused_tp:CutsTheFusedWeightEvenly": ("base", "forward", "layers.0.mlp"),
         "fused_tp:SwapsGateAndUp": ("base", "forward", "layers.0.mlp"),
@@ -131,6 +135,8 @@ FAULTY = {
         "pipeline:ClipsEachStageOnItsOwn": ("base", "step", "gradient norm"),
     },
     CP: {
+        "split_cache:CountsAnEmptyShard": ("sequence_length", "generation", "layers.0.self_attn"),
+        "split_cache:AveragesTheShards": ("base", "generation", "layers.0.self_attn"),
         "context_parallel:EveryRankStartsAtPositionZero": ("base", "forward", "rotary_emb"),
         "context_parallel:AttendsWithinItsOwnChunk": ("base", "forward", "layers.0.self_attn"),
         "context_parallel:DropsEveryMask": ("base", "forward", "layers.0.self_attn"),
@@ -158,6 +164,11 @@ FAULTY = {
     },
     "--hp-family qwen2_5_vl --hp-mesh fsdp=2": {
         "data_parallel:TextRankSkipsTheShardedTower": ("base", "encoder", "visual"),
+    },
+    f"{VL},encoder_cp=2": {
+        "faulty_encoder:ReadsAPackedOffsetOneTooLate": ("base", "encoder", "visual"),
+        "faulty_encoder:AttendsToThePadding": ("base", "encoder", "visual"),
+        "faulty_encoder:DropsTheOtherRanksGradient": ("base", "encoder", "visual"),
     },
     VL: {
         "dealt_images:SkipsTheTowersGradientSum": ("base", "backward", "visual"),

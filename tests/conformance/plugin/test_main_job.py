@@ -2,8 +2,11 @@ import shutil
 import subprocess
 import sys
 
+from conformance.families.catalogue import FAMILIES
 from tests.running import ROOT, run_pytest
 
+# `tox -e gate` runs all families whole.
+RUN_WHOLE = ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "qwen2_5_vl", "llama")
 ON_EVERY_MESH = {"inventory", "forward", "backward", "step", "checkpoint", "generation", "sampling"}
 CHECKS = ON_EVERY_MESH | {"layout", "encoder"}
 
@@ -13,13 +16,21 @@ def assert_all_passed(run):
     assert {case["status"] for case in run.cases} == {"passed"}
 
 
-def test_every_family_passes_and_matches_its_snapshots():
-    run = run_pytest("--hp-family qwen,llama --hp-snapshots fixtures/snapshots -n 2")
+def test_six_families_pass_whole_and_match_their_snapshots():
+    run = run_pytest(f"--hp-family {','.join(RUN_WHOLE)} --hp-snapshots fixtures/snapshots -n 2")
     assert_all_passed(run)
     for mesh in ("tp=2", "tp=4"):
         assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
     for mesh in ("pp=2", "dp=2", "fsdp=2", "ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
         assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH
+
+
+def test_the_other_families_pass_with_heads_that_the_mesh_does_not_divide():
+    others = [name for name in FAMILIES if name not in RUN_WHOLE]
+    arguments = "--hp-variant num_attention_heads --hp-mesh tp=2 --hp-check backward,generation"
+    run = run_pytest(f"--hp-family {','.join(others)} {arguments} --hp-snapshots fixtures/snapshots -n 2")
+    assert_all_passed(run)
+    assert len(run.cases) == 2 * len(others)
 
 
 def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
@@ -44,7 +55,7 @@ def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
     empty.mkdir()
     installed = set(site.rglob("*"))
 
-    arguments = "--hp-family qwen --hp-variant base --hp-mesh tp=2 -n 2 -v -p no:cacheprovider"
+    arguments = "--hp-family qwen3,qwen2_5_vl --hp-variant base --hp-mesh tp=2 -n 2 -v -p no:cacheprovider"
     run = run_pytest(arguments, cwd=empty, PYTHONPATH=str(site), PYTHONDONTWRITEBYTECODE="1")
 
     assert_all_passed(run)

@@ -67,9 +67,9 @@ def test_a_bad_folder_exits_with_2_and_is_named(command, tmp_path, config):
 @pytest.mark.parametrize(
     ("model_type", "left_whole"),
     [
-        ("phi3", {"self_attn", "mlp"}),
+        ("phi3", set()),
         ("olmo2", {"self_attn"}),
-        ("gpt_oss", {"self_attn"}),
+        ("gpt_oss", set()),
         ("qwen2_moe", set()),
         ("glm4_moe", set()),
     ],

@@ -172,12 +172,6 @@ def test_own_settings_that_would_be_lost_are_refused(name, value):
     ours(model, inputs, max_new_tokens=1)
 
 
-@pytest.mark.parametrize("settings", [{"prefix_past_key_values": ()}, {"context_parallel_cache": True}])
-def test_other_caches_are_refused(settings):
-    with pytest.raises(NotImplementedError, match=next(iter(settings))):
-        ours(*model_and_inputs(), **settings)
-
-
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [

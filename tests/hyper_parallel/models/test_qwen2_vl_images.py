@@ -1,6 +1,6 @@
 import pytest
 
-from hyper_parallel.models.qwen2_5_vl.adapter.images import parse_images
+from hyper_parallel.models.qwen2_vl.adapter.images import parse_images
 from tests.models import small_batch
 
 IMAGE_TOKEN = 5

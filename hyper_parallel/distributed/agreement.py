@@ -1,0 +1,88 @@
+"""One small collective by which all ranks learn of a bad input on any, before one could wait for another."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.topology import Topology
+
+Result = TypeVar("Result")
+_SKETCH, _SAMPLES = 8, 512
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Ranks that share rows must have the same `inputs`. `figures` are for all the others to know.
+
+    Of floats only the shapes count, and nearly the values of the `sketched` ones.
+    """
+
+    inputs: Sequence[Mapping[str, Any]]
+    figures: Sequence[int] = ()
+    sketched: Sequence[Tensor] = ()
+
+
+def agree(
+    topology: Topology,
+    what: str,
+    check: Callable[[], tuple[Result, Claim]],
+    figures: int = 0,
+    axes: Sequence[str] = AXES,
+) -> tuple[Result, list[list[int]]]:
+    """This rank's result, and each data shard's largest `figures`. A ValueError is raised on all ranks."""
+    try:
+        result, claim = check()
+    except ValueError as error:
+        _gathered(topology, [1.0] * (2 + _SKETCH + figures), axes)
+        topology.gather((dist.get_rank(), str(error)), *axes)
+        raise
+    rows = _gathered(
+        topology, [0, _fingerprint(claim.inputs), *_sketch(claim.sketched), *claim.figures], axes
+    )
+    if rows[..., 0].any():
+        problems: list[Any] = topology.gather(None, *axes)
+        rank, problem = next(filter(None, problems))
+        raise ValueError(problem if f"on rank {rank}" in problem else f"{problem} (on rank {rank})")
+    prints, sketches = rows[..., 1], rows[..., 2 : 2 + _SKETCH]
+    if (prints != prints[:, :1]).any() or not sketches.allclose(sketches[:, :1], 1e-2, 1e-4, equal_nan=True):
+        raise ValueError(
+            f"{what} differ between ranks that share rows; "
+            "only ranks that differ on dp or fsdp may have others"
+        )
+    return result, rows[..., 2 + _SKETCH :].amax(1).long().tolist()
+
+
+def _gathered(topology: Topology, values: Sequence[float], axes: Sequence[str]) -> Tensor:
+    """By data shard, then by the ranks that share its rows."""
+    rows = torch.tensor(values, dtype=torch.float64, device=topology.device)
+    for axis in ("tp", "cp", "pp", "fsdp", "dp"):
+        for group in topology.groups(axis) if axis in axes else ():
+            gathered = [torch.empty_like(rows) for _ in range(group.size())]
+            dist.all_gather(gathered, rows, group=group)
+            rows = torch.stack(gathered)
+    return rows.cpu().view(-1, topology.size(*{"pp", "cp", "tp"}.intersection(axes)), len(values))
+
+
+def _fingerprint(calls: Iterable[Mapping[str, Any]]) -> int:
+    crc = 0
+    for call in calls:
+        for name in sorted(name for name, each in call.items() if isinstance(each, Tensor)):
+            crc = zlib.crc32(f"{name}{tuple(call[name].shape)}".encode(), crc)
+            if not call[name].is_floating_point():
+                crc = zlib.crc32(call[name].cpu().numpy().tobytes(), crc)
+    return crc
+
+
+def _sketch(tensors: Iterable[Tensor]) -> list[float]:
+    """Means of samples, since machines may round a preprocessing step differently."""
+    total = torch.zeros(_SKETCH, dtype=torch.float64)
+    for flat in (tensor.detach().flatten() for tensor in tensors if tensor.numel()):
+        places = torch.arange(_SKETCH * _SAMPLES, device=flat.device) * len(flat) // (_SKETCH * _SAMPLES)
+        total += flat[places].cpu().double().view(_SKETCH, -1).mean(1)
+    return total.tolist()

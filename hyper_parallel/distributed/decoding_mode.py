@@ -1,0 +1,26 @@
+"""Decoding is many tiny calls, so what each call costs beside its arithmetic decides the speed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from hyper_parallel.core.direct import exchanging_directly
+from hyper_parallel.distributed.local_view import keeping_local_views
+from hyper_parallel.distributed.state import state_of
+
+
+@contextmanager
+def decoding(model: nn.Module) -> Iterator[None]:
+    """Without an fsdp axis, which asks for sharded weights, they are gathered once and not for each token."""
+    state = state_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(exchanging_directly())
+        if state and state.topology.size("fsdp") == 1:
+            for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+                stack.callback(unit.reshard)
+                stack.callback(unit.set_reshard_after_forward, True, recurse=False)
+                unit.set_reshard_after_forward(False, recurse=False)
+            stack.enter_context(keeping_local_views(model))
+        yield

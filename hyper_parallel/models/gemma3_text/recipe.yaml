@@ -1,0 +1,6 @@
+version: 1
+plan_overrides:
+  - {match: "*embed_tokens", when: tp, style: embedding}
+  - {match: "*layers.*.self_attn", when: tp, style: attention, shared: [q_norm, k_norm]}
+  - {match: "*layers.*.mlp", when: tp, style: mlp}
+  - {match: lm_head, when: tp, style: head, optional: true}

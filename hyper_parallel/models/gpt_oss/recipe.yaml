@@ -1,0 +1,6 @@
+version: 1
+plan_overrides:
+  - {match: "*embed_tokens", when: tp, style: embedding}
+  - {match: "*layers.*.self_attn", when: tp, style: attention, per_head: [sinks]}
+  - {match: "*layers.*.mlp", when: tp, style: moe}
+  - {match: lm_head, when: tp, style: head, optional: true}

@@ -1,0 +1,123 @@
+"""From a model, or from its files, to a split model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.assembly import Assembly
+from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
+from hyper_parallel.distributed.checkpoint.together import on_each_rank
+from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.whole_model import make_methods_collective
+from hyper_parallel.models import recipe_for
+from hyper_parallel.recipes.apply import apply_recipe
+from hyper_parallel.recipes.loader import load_recipe
+from hyper_parallel.recipes.schema import Recipe
+from hyper_parallel.recipes.targets import only_rearranges
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """`title` names the recipe in errors. `convert` makes the model to split of transformers' own.
+
+    `only_rearranges` holds for `convert`, in the sense of `module_replacement`.
+    """
+
+    title: str
+    recipe: Recipe
+    convert: Callable[[Any], Any] = lambda model: model
+    only_rearranges: bool = True
+
+    @classmethod
+    def of(cls, recipe: Any, config: Any) -> "Instructions":
+        path = recipe_for(config) if recipe is None else Path(recipe)
+        return cls(str(path), load_recipe(path))
+
+    @property
+    def run_on_meta(self) -> bool:
+        targets = (entry.replace_module for entry in self.recipe.plan_overrides if entry.replace_module)
+        return self.only_rearranges and all(map(only_rearranges, targets))
+
+
+def check_setup(mesh: DeviceMesh, options: Options) -> None:
+    if not isinstance(mesh, DeviceMesh) or not set(mesh.mesh_dim_names or [None]) <= set(AXES):
+        raise ValueError(f"mesh={mesh!r} is no DeviceMesh with axes named from {AXES}; see build_mesh")
+    options.check(Topology(mesh))
+
+
+def split(
+    model: nn.Module, mesh: DeviceMesh, instructions: Instructions, options: Options, *, from_first_rank: bool
+) -> tuple[Any, Assembly]:
+    state = state_of(model)
+    if (state and state.topology.mesh.size() > 1) or any(
+        isinstance(each, DTensor) for each in model.parameters()
+    ):
+        raise ValueError(f"model={type(model).__name__} is already parallel")
+    model = instructions.convert(model)
+    assembly = Assembly(model, Topology(mesh), options)
+    try:
+        apply_recipe(model, assembly, instructions.recipe, from_first_rank=from_first_rank)
+    except ValueError as error:
+        raise ValueError(f"recipe={instructions.title!r}: {error}") from error
+    make_methods_collective(model)
+    return model, assembly
+
+
+def load_split(
+    path_or_id: str,
+    mesh: DeviceMesh,
+    instruct: Callable[[Any], Instructions],
+    options: Options,
+    loading_options: dict[str, Any],
+) -> Any:
+    """`instruct` gets the config."""
+    topology = Topology(mesh)
+
+    def gather(value: Any) -> list[Any]:
+        return topology.gather(value, *AXES)
+
+    config = on_each_rank(lambda: _config(path_or_id, loading_options), gather)
+    instructions, kind = instruct(config), model_class(config)
+    if not options.validate and instructions.run_on_meta:  # validation runs the unsplit model
+        empty = on_each_rank(lambda: open_empty(kind, path_or_id, config, loading_options), gather)
+        share = mesh.mesh.flatten().tolist().index(mesh.get_rank()), mesh.size()
+        serves = on_each_rank(lambda: empty is not None and empty.ties_hold(*share), gather)
+        if all(gather(serves)) and empty:
+            model, _ = split(empty.model, mesh, instructions, options, from_first_rank=False)
+            on_each_rank(lambda: replace(empty, model=model).fill(topology.device), gather)
+            return model
+
+    model, loaded = on_each_rank(
+        lambda: kind.from_pretrained(path_or_id, output_loading_info=True, **loading_options), gather
+    )
+    # What the checkpoint lacks, or a factory adds, is drawn at random, differently on each rank.
+    may_differ = loaded["missing_keys"] or loaded["mismatched_keys"] or not instructions.run_on_meta
+    return split(model, mesh, instructions, options, from_first_rank=bool(may_differ))[0]
+
+
+def model_class(config: Any) -> Any:
+    """The class that was saved, or else the family's language model."""
+    for name in config.architectures or ():
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModel
+
+
+def _config(path_or_id: str, loading_options: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(path_or_id, **loading_options)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"path_or_id={path_or_id!r} is no model folder or hub id: {error}") from error

@@ -1,0 +1,46 @@
+"""Factories and compute functions as a user would write them."""
+
+import copy
+
+from torch import nn
+
+from hyper_parallel import module_replacement
+
+
+class Scaled(nn.Module):
+    def __init__(self, module, factor=1.0, label=""):
+        super().__init__()
+        self.inner, self.factor, self.label = module, factor, label
+
+    def forward(self, hidden):
+        return self.inner(hidden) * self.factor
+
+
+@module_replacement(only_rearranges=True)
+def scaled(module, module_fqn, context, factor=1.0, label=""):
+    return Scaled(module=module, factor=factor, label=label)
+
+
+@module_replacement
+def labelled_by_place(module, module_fqn, context):
+    return Scaled(module=module, label=f"{module_fqn} on {context.sizes['tp']}")
+
+
+@module_replacement
+def scaled_copy(module, module_fqn, context):
+    made = Scaled(copy.deepcopy(module))
+    made.label = "a copy"
+    return made
+
+
+@module_replacement
+def nothing(module, module_fqn, context):
+    return None
+
+
+def unmarked(module, module_fqn, context):
+    return module
+
+
+def gated_product(module, hidden, *, factor):
+    return module.down_proj(module.act_fn(module.gate_proj(hidden)) * module.up_proj(hidden) * factor)
