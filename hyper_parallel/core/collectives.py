@@ -19,7 +19,7 @@ from hyper_parallel.core.direct import from_each_rank, is_direct
 
 def sum_over_group(part: Tensor, group: ProcessGroup) -> Tensor:
     """Forward: the sum of the ranks' parts. Backward: nothing."""
-    return _SumOverGroup.apply(part, group)
+    return _SumOverGroup.apply(part, group) if torch.is_grad_enabled() else _summed(part, group)
 
 
 def fan_out(whole: Tensor, group: ProcessGroup) -> Tensor:
@@ -57,15 +57,19 @@ def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
     return _ScaleGradient.apply(tensor, factor) if tensor.requires_grad and factor != 1 else tensor
 
 
+def _summed(part: Tensor, group: ProcessGroup) -> Tensor:
+    if is_direct(part, group) and group.size() > 1:  # added in one order, so that all get the same bits
+        return functools.reduce(torch.add, from_each_rank(part, group))
+    total = part.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
 class _SumOverGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
-        if is_direct(part, group) and group.size() > 1:  # added in one order, so that all get the same bits
-            return functools.reduce(torch.add, from_each_rank(part, group))
-        total = part.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
+        return _summed(part, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

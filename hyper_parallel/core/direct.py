@@ -4,9 +4,13 @@ A collective passes through a worker thread, and through several rounds. Only lo
 their inputs use this, since a receive doesn't notice a shorter message.
 """
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,40 +19,76 @@ from torch.distributed import ProcessGroup
 
 # What a rank may send to all its peers together. With one peer, a collective would send as much.
 _MOST_BYTES = 2**18
-_TAG = 0x4850
+# Only gloo's transport for Linux is known to take a message that is shorter than the receiver's buffer.
+_MAILBOX_BYTES = 2**16 if sys.platform == "linux" else 0
+_TAG, _MAILBOX_TAG = 0x4850, 0x4851
 _is_on = ContextVar("exchanging_directly", default=False)
+
+
+class _Mailbox:
+    """A receive that is always posted. gloo sends only once it has heard of one, which costs a round trip."""
+
+    def __init__(self, group: ProcessGroup, peer: int) -> None:
+        self._buffer, self._peer = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu"), peer
+        self._arrival = group.recv([self._buffer], peer, _MAILBOX_TAG)
+
+    def take(self, group: ProcessGroup, like: Tensor) -> Tensor:
+        self._arrival.wait()
+        message = self._buffer[: like.nbytes].view(like.dtype).view(like.shape).clone()
+        self._arrival = group.recv([self._buffer], self._peer, _MAILBOX_TAG)
+        return message
+
+
+_mailboxes: WeakKeyDictionary[ProcessGroup, dict[int, _Mailbox]] = WeakKeyDictionary()
 
 
 @contextmanager
 def exchanging_directly() -> Iterator[None]:
-    token = _is_on.set(True)
-    try:
+    with ExitStack() as stack:
+        stack.callback(_is_on.reset, _is_on.set(True))
+        if sys.platform == "linux":
+            _keep_gloo_from_preempting(stack)
         yield
-    finally:
-        _is_on.reset(token)
+
+
+def _keep_gloo_from_preempting(stack: ExitStack) -> None:
+    """Its socket threads would interrupt a sender that holds their lock, and spin for a whole time slice."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # it has ended, or a sandbox forbids this
+            is_gloos = (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop")
+            if is_gloos and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(_schedule_as_usual, int(thread.name))
+
+
+def _schedule_as_usual(thread: int) -> None:
+    with suppress(OSError):
+        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
 
 
 def is_direct(tensor: Tensor, group: ProcessGroup) -> bool:
     peers = group.size() - 1
-    return (
-        _is_on.get()
-        and tensor.is_cpu
-        and bool(tensor.numel())
-        and (peers == 1 or peers * tensor.nbytes <= _MOST_BYTES)
-    )
+    is_small = peers == 1 or peers * tensor.nbytes <= _MOST_BYTES
+    return _is_on.get() and tensor.is_cpu and bool(tensor.numel()) and is_small
 
 
 def from_each_rank(own: Tensor, group: ProcessGroup) -> list[Tensor]:
     """All ranks' tensors, which have one shape."""
-    own, rank = own.contiguous(), group.rank()
+    own, rank, ranks = own.contiguous(), group.rank(), range(group.size())
     if not is_direct(own, group):
-        gathered = [torch.empty_like(own) for _ in range(group.size())]
+        gathered = [torch.empty_like(own) for _ in ranks]
         dist.all_gather(gathered, own, group=group)
         return gathered
-    gathered = [own if peer == rank else torch.empty_like(own) for peer in range(group.size())]
-    peers = [peer for peer in range(group.size()) if peer != rank]
-    transfers = [group.recv([gathered[peer]], peer, _TAG) for peer in peers]
-    transfers += [group.send([own], peer, _TAG) for peer in peers]
+    peers = [peer for peer in ranks if peer != rank]
+    if own.nbytes <= _MAILBOX_BYTES:
+        if group not in _mailboxes:
+            _mailboxes[group] = {peer: _Mailbox(group, peer) for peer in peers}
+        transfers = [group.send([own], peer, _MAILBOX_TAG) for peer in peers]
+        gathered = [own if peer == rank else _mailboxes[group][peer].take(group, own) for peer in ranks]
+    else:
+        gathered = [own if peer == rank else torch.empty_like(own) for peer in ranks]
+        transfers = [group.recv([gathered[peer]], peer, _TAG) for peer in peers]
+        transfers += [group.send([own], peer, _TAG) for peer in peers]
     for transfer in transfers:
         transfer.wait()
     return gathered

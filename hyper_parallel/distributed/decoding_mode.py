@@ -18,9 +18,11 @@ def decoding(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(exchanging_directly())
         if state and state.topology.size("fsdp") == 1:
-            for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+            units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+            for unit in units:
                 stack.callback(unit.reshard)
                 stack.callback(unit.set_reshard_after_forward, True, recurse=False)
                 unit.set_reshard_after_forward(False, recurse=False)
-            stack.enter_context(keeping_local_views(model))
+            if not units:
+                stack.enter_context(keeping_local_views(model))
         yield

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.utils.hooks import RemovableHandle
 
-from hyper_parallel.core.collectives import scale_gradient
+from hyper_parallel.core.collectives import scale_gradient, sum_over_group
+from hyper_parallel.core.direct import is_direct
 from hyper_parallel.core.shard.dtensors import shard_of, with_shard
 
 _ATTRIBUTE = "_hyper_parallel_view"
@@ -63,19 +64,28 @@ class LocalView:
         self.stand_ins: dict[str, DTensor] = {}
         self.summed_later: set[str] = set()
         self._sum_hooks: dict[str, RemovableHandle] = {}
-        # While no weight can change: the local tensors, once the first call has made them.
-        self.kept: dict[str, Tensor] | None = None
 
     def attach(self, module: nn.Module, reader: nn.Module) -> None:
         """The weights show while `reader` runs: the module, or one that reads them without a call."""
-        vars(module)[_ATTRIBUTE] = self
-        reader.register_forward_pre_hook(partial(self._show, module), prepend=True)
-        reader.register_forward_hook(partial(self._hide, module), always_call=True)
+        vars(module)[_ATTRIBUTE], self._reader = self, reader
+        self._hooks = [
+            reader.register_forward_pre_hook(partial(self._show, module), prepend=True),
+            reader.register_forward_hook(partial(self._hide, module), always_call=True),
+        ]
+
+    @contextmanager
+    def always_shown(self, module: nn.Module) -> Iterator[None]:
+        """Without gradients, and without the hooks, which cost a small module more than its own work."""
+        for hook in self._hooks:
+            hook.remove()
+        try:
+            self._show(module)
+            yield
+        finally:
+            self._hide(module)
+            self.attach(module, self._reader)
 
     def _show(self, module: nn.Module, *_: Any) -> None:
-        if self.kept and not torch.is_grad_enabled():
-            vars(module).update(self.kept)
-            return
         self._hide(module)  # an interrupted call skips its hooks
         parameters = {name: getattr(module, name) for name in self.uses}
         for name, use in self.uses.items():
@@ -90,8 +100,6 @@ class LocalView:
             empty = _ToLocal.apply(stand_in, stand_in.placements)
             shown[name] = empty.reshape_as(shown[name]).to(shown[name])
         vars(module).update(shown)
-        if self.kept is not None and not torch.is_grad_enabled():
-            self.kept = shown
 
     def _hide(self, module: nn.Module, *_: Any) -> None:
         for name in self.uses:
@@ -107,14 +115,12 @@ def viewed_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, LocalView, 
 @contextmanager
 def keeping_local_views(model: nn.Module) -> Iterator[None]:
     """For many small calls without gradients, between which the weights stay as and where they are."""
-    views = {view for _, view, _ in viewed_parameters(model)}
-    for view in views:
-        view.kept = {}
-    try:
+    with ExitStack() as stack:
+        for module, view in {module: view for module, view, _ in viewed_parameters(model)}.items():
+            # The boundaries change what these two show, for one call.
+            if "bias" not in view.uses and not isinstance(module, nn.Embedding):
+                stack.enter_context(view.always_shown(module))
         yield
-    finally:
-        for view in views:
-            view.kept = None
 
 
 @contextmanager
@@ -159,6 +165,9 @@ def _sum_together(weights: list[Any]) -> None:
 
 def _sum_if_partial(gradient: DTensor) -> DTensor:
     """Runs once a backward pass, however often the parameter was used."""
+    part, group = shard_of(gradient), gradient.device_mesh.get_group()
+    if is_direct(part, group) and not gradient.requires_grad and gradient.placements == (Partial(),):
+        return with_shard(gradient, sum_over_group(part, group), (Replicate(),))
     return gradient.redistribute(placements=[Replicate()])
 
 

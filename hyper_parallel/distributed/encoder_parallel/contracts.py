@@ -17,7 +17,7 @@ __all__ = [
 
 def _refuse_negative(record: object) -> None:
     for name, value in vars(record).items():
-        if isinstance(value, int | float) and value < 0:
+        if isinstance(value, (int, float)) and value < 0:
             raise ValueError(f"{name}={value} is negative")
 
 

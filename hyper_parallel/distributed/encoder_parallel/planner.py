@@ -23,10 +23,12 @@ def plan_segments(
         raise ValueError(f"encoder_cp={encoder_cp} does not divide ranks={ranks}")
     buckets: list[list[EncoderWorkItem]] = [[] for _ in range(ranks // encoder_cp)]
     loads = [(0, index) for index in range(len(buckets))]
-    for item in sorted(items, key=lambda item: (-cost(item), item.item_id)):
+    for own_cost, item in sorted(
+        ((cost(item), item) for item in items), key=lambda each: (-each[0], each[1].item_id)
+    ):
         load, lightest = loads[0]
         buckets[lightest].append(item)
-        heapq.heapreplace(loads, (load + cost(item), lightest))
+        heapq.heapreplace(loads, (load + own_cost, lightest))
     return [
         _pack(sorted(bucket, key=lambda item: item.item_id), seat, encoder_cp, alignment)
         for bucket in buckets

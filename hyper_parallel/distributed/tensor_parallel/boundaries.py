@@ -62,7 +62,8 @@ class EnterBlock:
     def _shared(self, value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(self._shared, value))
-        return fan_out(value, self.mesh.get_group()) if isinstance(value, Tensor) else value
+        is_tracked = isinstance(value, Tensor) and value.requires_grad
+        return fan_out(value, self.mesh.get_group()) if is_tracked else value
 
 
 @dataclass

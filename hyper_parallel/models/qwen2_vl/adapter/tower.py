@@ -34,6 +34,7 @@ class TowerAdapter:
         width = self._tower.blocks[0].attn.proj.in_features
         weights = sum(each.numel() for each in self._tower.blocks.parameters() if each.ndim == 2)
         self._linear_cost = weights // width
+        self._keys_by_size: dict[tuple[int, int], int] = {}
 
     def validate_training(self, options: Mapping[str, Any]) -> None:
         """Every option runs: ranks beyond the number of heads only skip the attention."""
@@ -47,7 +48,9 @@ class TowerAdapter:
     def cost(self, item: EncoderWorkItem) -> int:
         """Multiplications, over the hidden size."""
         _, height, width = item.metadata["grid_thw"]
-        return item.sequence_length * (self._linear_cost + 2 * self._keys_seen(height, width))
+        if (height, width) not in self._keys_by_size:  # reading a config is slow
+            self._keys_by_size[height, width] = self._keys_seen(height, width)
+        return item.sequence_length * (self._linear_cost + 2 * self._keys_by_size[height, width])
 
     def encode_local(self, inputs: Mapping[str, Any], segments: Sequence[EncoderSegment]) -> Tensor:
         pixels, grids, options = inputs["pixel_values"], inputs["image_grid_thw"], {}
