@@ -35,7 +35,8 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
             _judge(trial, method, truths, f"hyper_parallel.generate {how}, on the {name} batch")
     for mode in (_UNCACHED, _ALONE) if goes_further and not subject.checkpoint else ():
         method, title = list(loops.items())[-1]
-        _judge(trial, method, _truths(trial, "prompts", mode), f"{title} {mode}")
+        with decoding.unless_declined(trial, f"generation {mode}"):
+            _judge(trial, method, _truths(trial, "prompts", mode), f"{title} {mode}")
     if decoded.logits is None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
     # In a narrower dtype near-ties fall differently on each processor.

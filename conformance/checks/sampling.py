@@ -25,7 +25,8 @@ def run(trial: Trial) -> None:
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
-    _judge_distribution(trial)
+    with decoding.unless_declined(trial, f"sampling with {_FILTERS}"):
+        _judge_distribution(trial)
 
 
 def _judge(trial: Trial, options: dict[str, Any]) -> None:
@@ -59,7 +60,7 @@ def _judge_distribution(trial: Trial) -> None:
     many: dict[str, Any] = one | {
         name: one[name].repeat(_DRAWS, 1) for name in ("input_ids", "attention_mask")
     }
-    many |= {"do_sample": True, "output_scores": True, "output_logits": False, **vars(_FILTERS)}
+    many |= {"do_sample": True, "output_scores": True, **vars(_FILTERS)}
     for method, title in decoding.loops(trial).items():
         for by_rank in _draw(trial, method, [many] * trial.case.mesh.data_shards):
             for rank, decoded in by_rank.items():

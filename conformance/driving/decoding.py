@@ -1,6 +1,9 @@
 """Generation on both sides: the port decodes freely, and the reference is made to follow given tokens."""
 
 import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +62,18 @@ def loops(trial: Trial) -> dict[str, str]:
     """The port's methods that decode, and what findings call them."""
     own = {"generate_with_own_loop": "hyper_parallel.generate"} if trial.port_is_library else {}
     return {"generate": "generate", **own}
+
+
+@contextmanager
+def unless_declined(trial: Trial, mode: str) -> Iterator[None]:
+    """A port need not have every mode. It says so by raising NotImplementedError."""
+    try:
+        yield
+    except Failure as failure:
+        if trial.port_is_library or not re.match(r"ranks? [^\n]*? raised NotImplementedError", str(failure)):
+            raise
+        trial.notes.append(f"the port has no {mode}")
+        trial.build_port()  # the error has ended its ranks
 
 
 def prompt_arguments(subject: Subject, name: str, shard: int) -> dict[str, Any]:

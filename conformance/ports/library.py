@@ -94,7 +94,7 @@ def _generate(model: nn.Module, arguments: Mapping[str, Any], **settings: Any) -
     settings |= {
         name: value for name, value in arguments.items() if hasattr(hyper_parallel.GenerationConfig, name)
     }
-    settings["logits_processor"] = [record_logits] * arguments["output_logits"]
+    settings["logits_processor"] = [record_logits]
     settings["stopping_criteria"] = [record_scores] * arguments.get("output_scores", False)
     inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     sequences = hyper_parallel.generate(
