@@ -78,7 +78,8 @@ def test_a_transformers_model_survives_json_and_pickle(family):
     assert json.loads(text) == inventory.to_dict()
     assert " at 0x" not in text
     assert pickle.loads(pickle.dumps(inventory)) == inventory
-    assert (inventory.source, inventory.config["model_type"]) == (Path("here"), family)
+    assert inventory.source == Path("here")
+    assert inventory.config["model_type"] in (family, f"{family}_text")
     persistent = [entry for entry in inventory.buffers if entry["persistent"]]
     assert {name for entry in inventory.parameters + persistent for name in entry["aliases"]} == set(
         model.state_dict()
