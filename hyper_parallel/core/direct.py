@@ -29,7 +29,8 @@ class _Mailbox:
     """A receive that is always posted. gloo sends only once it has heard of one, which costs a round trip."""
 
     def __init__(self, group: ProcessGroup, peer: int) -> None:
-        self._buffer, self._peer = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu"), peer
+        with torch.inference_mode(False):  # it outlives the call
+            self._buffer, self._peer = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu"), peer
         self._arrival = group.recv([self._buffer], peer, _MAILBOX_TAG)
 
     def take(self, group: ProcessGroup, like: Tensor) -> Tensor:
