@@ -59,7 +59,8 @@ class BatchedExperts(nn.Module):
         else:
             require_known_code(module, BATCHED_EXPERTS)
             self.gate_up_proj, self.down_proj = module.gate_up_proj, module.down_proj
-        self.act_fn = (module[0] if isinstance(module, nn.ModuleList) else module).act_fn
+        first: Any = module[0] if isinstance(module, nn.ModuleList) else module
+        self.act_fn = first.act_fn
         count = self.num_experts = len(self.down_proj)
         if not isinstance(module, nn.ModuleList):
             weights = {
