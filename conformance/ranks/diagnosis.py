@@ -4,15 +4,12 @@ import re
 import signal
 import time
 import traceback
-from pathlib import Path
-
-import torch
 
 from conformance.findings import Failure, name_ranks
+from conformance.ranks.frames import is_torchs_or_pythons
 from conformance.ranks.journal import Disagreement, read_journal
 from conformance.ranks.worker import Died, Raised, Reply, Worker, is_harness_file
 
-_TORCH_FOLDER = Path(torch.__file__).parent
 _DUMPED_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _FRAMES_SHOWN = 4
 
@@ -81,9 +78,7 @@ def _own_frames(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSum
     return [
         frame
         for frame in frames
-        if not is_harness_file(frame.filename)
-        and not Path(frame.filename).is_relative_to(_TORCH_FOLDER)
-        and not frame.filename.startswith("<frozen")
+        if not is_harness_file(frame.filename) and not is_torchs_or_pythons(frame.filename)
     ]
 
 

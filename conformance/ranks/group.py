@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from conformance.ranks import tensor_pickling, whereabouts
+from conformance.ranks.frames import is_torchs_or_pythons
 from conformance.ranks.journal import Call
 from conformance.ranks.meeting import Meeting
 
@@ -40,7 +41,6 @@ _OPERATORS = {
 }
 # The argument that must be of one size on all members.
 _PAYLOAD_AT = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
-_TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 
 # Kernels stay registered only while their library lives.
 _libraries: list[torch.library.Library] = []
@@ -123,6 +123,6 @@ def _describe(payload: torch.Tensor | list[torch.Tensor]) -> str:
 
 def _caller() -> str:
     frame: FrameType = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH_FOLDER, __file__)):
+    while frame.f_back and ((file := frame.f_code.co_filename) == __file__ or is_torchs_or_pythons(file)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

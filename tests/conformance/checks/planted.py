@@ -70,6 +70,8 @@ FAULTY = {
         "checkpoints:TidiesUpOnlyInAHandler": ("base", "checkpoint", "checkpoints.py"),
         "checkpoints:StartsAfreshWithoutTheFile": ("base", "checkpoint", "load"),
         "checkpoints:ClearsTheWeightsBeforeItReads": ("base", "checkpoint", "embed_tokens"),
+        "checkpoints:MisspellsAPromise": ("base", "checkpoint", "checkpoint_promises"),
+        "checkpoints:CannotSaveTwice": ("base", "checkpoint", "checkpoints.py"),
         "checkpoints:OnlyOneRankSeesTheDamage": ("base", "checkpoint", "load"),
         "faulty_tp:SkipsTheMlpSum": ("base", "forward", "layers.0.mlp.down_proj"),
         "faulty_tp:AddsTheBiasOnEveryRank": ("attention_bias", "forward", "layers.0.self_attn.o_proj"),

@@ -1,6 +1,8 @@
+import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -138,6 +140,21 @@ def test_work_longer_than_the_timeout_is_no_hang_while_nobody_waits(pool):
 def test_ranks_that_all_stall_are_given_up(pool):
     with pytest.raises(Failure, match="in sleeps"):
         pool.run(sleeps, timeout=0.3)
+
+
+def parses_nothing():
+    json.loads("")
+
+
+def waits_for_nothing():
+    threading.Event().wait()
+
+
+@pytest.mark.parametrize("program", [parses_nothing, waits_for_nothing])
+def test_a_fault_within_pythons_library_is_located_at_its_caller(pool, program):
+    with pytest.raises(Failure) as raised:
+        pool.run(program, timeout=0.5)
+    assert raised.value.finding.where == f"{__file__}:{program.__code__.co_firstlineno + 1}"
 
 
 def test_only_the_end_of_a_flood_of_output_is_kept(pool):
