@@ -58,6 +58,28 @@ def test_bad_input_is_a_short_usage_error(project, arguments, message):
     assert len(run.output.strip().splitlines()) <= 3
 
 
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": '{"model_type": "qwen3"}'}, "has no weights"),
+        ({"config.json": "[]", "model.safetensors": ""}, "no JSON object with a model_type"),
+        ({"config.json": '{"model_type": "qw', "model.safetensors": ""}, "no JSON object with a model_type"),
+    ],
+)
+def test_a_model_folder_that_is_not_whole_is_refused(project, files, message):
+    for name, text in files.items():
+        (project / name).write_text(text)
+    run = run_pytest("--hp-model .", cwd=project)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert message in run.output
+
+
+def test_a_model_that_the_hub_does_not_give_is_refused(project):
+    run = run_pytest("--hp-model absent/model", cwd=project, HF_HUB_OFFLINE="1")
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert "the hub gave no such model" in run.output
+
+
 def test_a_checkpoint_that_lacks_a_weight_is_refused(project):
     model = small_model()
     model.save_pretrained(project / "model", state_dict={"lm_head.weight": model.lm_head.weight})

@@ -70,6 +70,13 @@ def test_a_recipes_values_stay_values(tmp_path):
     assert (model.model.layers[0].mlp.label, module.PLAN_OVERRIDES) == (HOSTILE, [rest])
 
 
+def test_a_factorys_locals_imports_and_constants_reach_the_file(tmp_path):
+    target = {"_target_": f"{OWN}.computed", "squared": 9}
+    folder = generate(tmp_path, [{"match": "*.mlp", "replace_module": target}])
+    mlp = import_generated(folder).Qwen3ForCausalLM(small_model().config).model.layers[0].mlp
+    assert (mlp.factor, mlp.label) == (3.0, "a constant")
+
+
 def left_for_run_time(folder):
     model = import_generated(folder).parallelize(small_model(), mesh_of("tp=2"))
     assert_close(*(each(**small_batch("unmasked")).logits for each in (model, small_model())))
@@ -81,6 +88,8 @@ def left_for_run_time(folder):
     [
         ("*.mlp", "scaled_copy", "does more than call a class"),
         ("*.mlp", "labelled_by_place", "reads module_fqn"),
+        ("*.mlp", "with_an_object_default", "the default of label"),
+        ("*.mlp", "labelled_by_closure", "label can't be imported"),
         ("*.0.mlp", "scaled", "model.layers.1.mlp is built by the same line"),
     ],
 )

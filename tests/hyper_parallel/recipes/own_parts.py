@@ -1,6 +1,7 @@
 """Factories and compute functions as a user would write them."""
 
 import copy
+import math
 
 from torch import nn
 
@@ -19,6 +20,31 @@ class Scaled(nn.Module):
 @module_replacement(only_rearranges=True)
 def scaled(module, module_fqn, context, factor=1.0, label=""):
     return Scaled(module=module, factor=factor, label=label)
+
+
+LABEL = "a constant"
+
+
+@module_replacement(only_rearranges=True)
+def computed(module, module_fqn, context, squared=1):
+    root = math.sqrt(squared)
+    return Scaled(module=module, factor=float(root), label=LABEL)
+
+
+@module_replacement
+def with_an_object_default(module, module_fqn, context, label=Ellipsis):
+    return Scaled(module=module, label=label)
+
+
+def _closure(label):
+    @module_replacement
+    def factory(module, module_fqn, context):
+        return Scaled(module=module, label=label)
+
+    return factory
+
+
+labelled_by_closure = _closure("enclosed")
 
 
 @module_replacement
