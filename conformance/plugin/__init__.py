@@ -1,11 +1,14 @@
 """The pytest entry point. It loads in every run, and does nothing without an --hp-* option."""
 
+import os
 from collections.abc import Generator
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from conformance.plugin import hookspecs
-from conformance.plugin.options import add_options, is_asked_for, with_paths_attached
+from conformance.plugin.options import add_options, is_asked_for, with_values_attached
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -21,9 +24,12 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     # pytest picks its root folder and ini file before it knows our options, and takes a path after one
     # for a test's. The project's ini file would be passed over without a word.
     typed = config.invocation_params
-    attached = with_paths_attached(typed.args)
-    if len(attached) < len(typed.args) and config.rootpath != typed.dir:
+    attached = with_values_attached(typed.args)
+    values = (word for flag, word in pairwise(typed.args) if f"{flag}={word}" in attached)
+    if config.rootpath != typed.dir and any(map(os.path.exists, values)):
         return pytest.main(attached, list(typed.plugins or ()))
+    # xdist's workers parse these anew, and by then the run has made its report's folder.
+    config.invocation_params = replace(typed, args=tuple(attached))
     if not config.getoption("hp_list"):
         return None
     from conformance.plugin.listing import listing

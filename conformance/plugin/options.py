@@ -1,6 +1,5 @@
 """The command-line options and their ini twins."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -106,11 +105,11 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")
 
 
-def with_paths_attached(args: Sequence[str]) -> list[str]:
-    """Writes `--hp-report DIR` as `--hp-report=DIR`, wherever the value is an existing path."""
+def with_values_attached(args: Sequence[str]) -> list[str]:
+    """Writes `--hp-report DIR` as `--hp-report=DIR`."""
     flags, words = {option.flag for option in OPTIONS}, list(args[:1])
     for previous, word in pairwise(args):
-        if previous in flags and os.path.exists(word):  # noqa: PTH110  (Path.exists raises on long text)
+        if previous in flags:
             words[-1] += f"={word}"
         else:
             words.append(word)

@@ -132,6 +132,21 @@ def test_a_path_elsewhere_does_not_hide_the_ini_file(project, tmp_path_factory):
     assert collected(run) == ["qwen2-base-tp=3-forward"]
 
 
+def test_a_report_folder_that_the_run_makes_does_not_mislead_its_workers(project, tmp_path_factory):
+    (project / "pytest.ini").write_text("[pytest]\nhp_meshes = tp=2\nhp_variants = base\n")
+    (project / "conftest.py").write_text(
+        "def pytest_sessionstart(session):\n"
+        "    with open('roots', 'a') as roots:\n"
+        "        print(session.config.rootpath, file=roots)\n"
+    )
+    new = tmp_path_factory.mktemp("elsewhere") / "new"
+    run = run_pytest("--hp-family qwen2 --hp-check forward -n 2 --hp-report", new, cwd=project, report=False)
+    assert run.code == 0, run.output
+    assert (project / "roots").read_text().splitlines() == [
+        str(project)
+    ] * 3  # the controller and two workers
+
+
 def test_list_shows_families_variants_meshes_and_checks(project):
     run = run_pytest("--hp-list", cwd=project, report=False)
     assert run.code == 0
