@@ -105,7 +105,7 @@ def main() -> None:
         torch.testing.assert_close(others, [expected] * 2, rtol=1e-4, atol=0)
         show(name)
         compare(sides, ["replicated"], rounds)
-    for images in (1_000, 10_000) if dist.get_rank() == 0 else ():
+    for images in (1_000, 10_000, 100_000) if dist.get_rank() == 0 else ():
         show(f"planning {images} images: {min(planning_seconds(plain, images) for _ in range(3)):.3f} s")
     dist.barrier()
     dist.destroy_process_group()
