@@ -2,8 +2,10 @@
 
 Run it as `python -m tests.conformance.checks.sweep_seeds [DTYPE=FIRST-LAST ...]`; with no argument, it runs
 all of `SEEDS`. Each seed takes another variant, the same in a part of the sweep as in the whole.
+`--check NAME`, once for each, narrows it to some checks.
 """
 
+import argparse
 import sys
 from collections import Counter
 
@@ -16,14 +18,14 @@ SEEDS = {"float64": range(20), "float32": range(5), "bfloat16": range(5)}
 FIRST_VARIANT = {"bfloat16": 1, "float32": 6, "float64": 11}
 
 
-def statuses(name, setup, dtype, seed):
+def statuses(name, setup, dtype, seed, checks):
     _, family, _, mesh = setup.split()
     variants = [variant.name for variant in FAMILIES[family].variants]
     first = (FIRST_VARIANT[dtype] + seed) % len(variants)
     for variant in variants[first:] + variants[:first]:
         try:
             cases = conformance.assert_conforms(
-                port(name), family, mesh=mesh, variants=variant, dtype=dtype, seed=seed
+                port(name), family, mesh=mesh, checks=checks, variants=variant, dtype=dtype, seed=seed
             )
         except AssertionError as error:
             if "the first was refused" not in str(error):
@@ -41,14 +43,14 @@ def parse(part):
     return dtype, range(int(first), int(last or first) + 1)
 
 
-def main(plan):
+def main(plan, checks):
     total = Counter()
     for dtype, seeds in plan:
         for seed in seeds:
             counts = Counter()
             for setup, names in CORRECT.items():
                 for name in names:
-                    counts.update(statuses(name, setup, dtype, seed))
+                    counts.update(statuses(name, setup, dtype, seed, checks))
             print(f"{dtype}, seed {seed}: {dict(counts)}", flush=True)
             total += counts
     print(f"in all: {dict(total)}")
@@ -56,4 +58,8 @@ def main(plan):
 
 
 if __name__ == "__main__":
-    sys.exit(main([parse(part) for part in sys.argv[1:]] or SEEDS.items()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", type=parse)
+    parser.add_argument("--check", action="append", default=[])
+    arguments = parser.parse_args()
+    sys.exit(main(arguments.parts or SEEDS.items(), arguments.check))

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.conformance.checks.planted import CORRECT, FAULTY, TP
+from tests.conformance.checks.planted import CORRECT, FAULTY, TP, VL
 from tests.running import ROOT, port, run_pytest, with_ports
 
 # Keeps, of the default level's cases, those that are listed in the environment.
@@ -79,6 +79,12 @@ def test_the_ports_that_they_spoil_pass(setup):
     assert not run.where(status="failed")
     for name in CORRECT[setup]:
         assert {case["check"] for case in run.where(port=port(name), status="passed")} >= {"backward", "step"}
+
+
+def test_the_dealt_tower_passes_with_another_merge_size():
+    run = run_pytest(f"{VL} --hp-variant num_heads+spatial_merge_size", *with_ports(*CORRECT[VL]))
+    assert not run.where(status="failed")
+    assert {case["check"] for case in run.where(status="passed")} >= {"backward", "generation"}
 
 
 def test_every_port_in_the_folder_is_listed():
