@@ -21,8 +21,10 @@ def test_six_families_pass_whole_and_match_their_snapshots():
     assert_all_passed(run)
     for mesh in ("tp=2", "tp=4"):
         assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
-    for mesh in ("pp=2", "dp=2", "fsdp=2", "ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
+    for mesh in ("pp=2", "dp=2", "ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
         assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH
+    for mesh in ("fsdp=2", "cp=2,encoder_cp=2", "tp=2,sp=1,encoder_cp=2"):
+        assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH | {"encoder"}
 
 
 def test_the_other_families_pass_with_heads_that_the_mesh_does_not_divide():
