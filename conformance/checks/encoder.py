@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.checks import encoder_plan
+from conformance.checks.library_step import library_step
 from conformance.driving import on_rank
 from conformance.driving.holdings import build_and_map
 from conformance.driving.programs import Program, judge_program
@@ -37,6 +38,9 @@ def run(trial: Trial) -> dict[str, Any] | None:
         trial, Program("large values in the padding", _with_loud_padding, ("two images",)), holdings
     )
     packings = {name: _judge_coverage(trial, name) for name in IMAGE_SETS if name != "a video and an image"}
+    # There a rank gets only the features of its own tokens.
+    if trial.case.mesh.size("cp") > 1 or dict(trial.case.mesh.options).get("sp"):
+        judge_program(trial, library_step(trial.case.subject, tuple(IMAGE_SETS)), holdings)
     return {name: packings[name] for name in _IN_SNAPSHOTS}
 
 

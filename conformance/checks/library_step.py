@@ -18,9 +18,9 @@ _BATCHES = ("left-padded", "packed", "right-padded")
 _SMOOTHING = 0.1
 
 
-def library_step(subject: Subject) -> Program:
+def library_step(subject: Subject, batches: tuple[str, ...] = _BATCHES) -> Program:
     how = " with GPipe and activation checkpointing" * subject.variant.odd_lengths
-    return Program(f"hyper_parallel.train_step{how}", _step, _BATCHES)
+    return Program(f"hyper_parallel.train_step{how}", _step, batches)
 
 
 def _step(model: Any, rows: Rows, *names: str) -> dict[str, Tensor]:

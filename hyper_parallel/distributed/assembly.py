@@ -88,6 +88,7 @@ class Assembly:
         distribute_state(model, self.tp_mesh, self._uses, topology.device)
 
         # From the inside out: a later wrapper runs around an earlier one.
+        split = None
         if anatomy and self.cuts_tokens:
             cut_inputs = adapter.cut_decoder_inputs if isinstance(adapter, WholeBatchAdapter) else None
             split = TokenSplit(topology, sp=self.sp, ring=self.options.cp_ring, cut_inputs=cut_inputs)
@@ -95,7 +96,7 @@ class Assembly:
         self.experts.attach()
         if self.tensors:
             self.tensors.attach()
-        batch_encoder = self._attach_encoder()
+        batch_encoder = self._attach_encoder(split)
         if relay := stage and Relay(stage):
             relay.attach()
         elif split_logits and self.cuts_tokens:
@@ -115,13 +116,13 @@ class Assembly:
     def _uses(self) -> Uses:
         return (self.tensors.uses if self.tensors else {}) | self.experts.uses
 
-    def _attach_encoder(self) -> BatchEncoder | None:
+    def _attach_encoder(self, split: TokenSplit | None) -> BatchEncoder | None:
         if not (runtime := self._encoder):
             return None
         runtime.adapter.route(runtime.encode)
         if not isinstance(runtime.adapter, WholeBatchAdapter):
             return None
-        (encoder := BatchEncoder(self._model, runtime, runtime.adapter)).attach()
+        (encoder := BatchEncoder(self._model, runtime, runtime.adapter, split)).attach()
         return encoder
 
     def _plan_stage(self, anatomy: Anatomy, layers: range) -> Stage:

@@ -6,7 +6,7 @@ Gradients are averaged over cp, as over dp. So inside the cut they count cp time
 cp ranks (the embedding, a head, a call with a cache) is right as it is.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -74,11 +74,22 @@ class TokenSplit:
         for attention in attentions:
             wrap_forward(attention, partial(self._run_attention, attention))
 
+    def tokens_by_rank(self, call: Mapping[str, Any]) -> list[range] | None:
+        """The positions that each of the cp x tp ranks will hold. None if the model's call leaves it open."""
+        cp, tp = self._topology.size("cp"), self._topology.size("tp")
+        is_cut = cp == 1 or _fills_shards(call) or (call.get("use_cache") is False and not _has_a_cache(call))
+        if not is_cut or not isinstance(ids := call.get("input_ids"), Tensor) or ids.ndim != 2:
+            return None
+        copies = 1 if self._sp else tp
+        share = -(-ids.shape[1] * copies // (cp * tp))
+        return [range(rank // copies * share, (rank // copies + 1) * share) for rank in range(cp * tp)]
+
     def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
         sharded = kwargs.get("cache") if isinstance(kwargs.get("cache"), ContextParallelCache) else None
-        fills_shards = sharded is not None and sharded.group is not None and not sharded.get_seq_length()
-        over_cp = self._topology.size("cp") > 1 and (fills_shards or not _wants_a_cache(config, kwargs))
+        over_cp = self._topology.size("cp") > 1 and (
+            _fills_shards(kwargs) or not _wants_a_cache(config, kwargs)
+        )
         cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp)
         if self._cut_inputs:
             kwargs = self._cut_inputs(kwargs, cut.apply)
@@ -134,8 +145,17 @@ def _enter_layers(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return (kwargs[_KEYWORD].apply(args[0]), *args[1:]), kwargs
 
 
+def _fills_shards(call: Mapping[str, Any]) -> bool:
+    cache = call.get("cache")
+    return isinstance(cache, ContextParallelCache) and cache.group is not None and not cache.get_seq_length()
+
+
+def _has_a_cache(call: Mapping[str, Any]) -> bool:
+    return call.get("cache") is not None or call.get("past_key_values") is not None
+
+
 def _wants_a_cache(config: Any, kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
+    if _has_a_cache(kwargs):
         return True
     if kwargs.get("use_cache") is not None:
         return kwargs["use_cache"]

@@ -52,6 +52,7 @@ def train_step(
         torch.enable_grad(),
         exchanging_directly(),
         state.split_logits.kept(label_smoothing) if state.split_logits else nullcontext(),
+        state.encoder.without_returned_features() if state.encoder else nullcontext(),
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),
     ):

@@ -1,4 +1,4 @@
-"""Runs the tower with its work shared among the cp x tp ranks, and gives each of them all the features."""
+"""Runs the tower with its work shared among the cp x tp ranks, and hands them the features."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from hyper_parallel.distributed.encoder_parallel.contracts import (
     EncoderSegment,
     EncoderWorkItem,
 )
+from hyper_parallel.distributed.encoder_parallel.delivery import Delivery, feature_rows
 from hyper_parallel.distributed.topology import Topology
 
 _TEAM = ("cp", "tp")
@@ -42,12 +43,16 @@ def bind(spec: EncoderParallelAdapterSpec, model: nn.Module, encoder_cp: int) ->
 
 @dataclass
 class EncoderRuntime:
-    """`has_agreed`: for the time being, the ranks are known to have the same, sound batch."""
+    """Two fields are set for one call. `has_agreed`: the ranks are known to have the same, sound batch.
+
+    `delivery` says which features each rank needs. Without it, all get all.
+    """
 
     adapter: EncoderAdapter
     topology: Topology
     encoder_cp: int
     has_agreed: bool = False
+    delivery: Delivery | None = None
 
     def __post_init__(self) -> None:
         self._team = self.topology.neighbours(self.topology.size(*_TEAM))
@@ -75,13 +80,16 @@ class EncoderRuntime:
             )
         hidden = adapter.encode_local(inputs, plan[rank])
         rows = torch.cat([self._project(hidden, segment) for segment in plan[rank]])
-        if team:
-            counts = [sum(map(_feature_rows, call)) for call in plan]
+        if team and self.delivery:
+            rows = self.delivery.send(scale_gradient(rows, context), plan, team)
+        elif team:
+            counts = [sum(len(feature_rows(segment)) for segment in call) for call in plan]
             rows = join_shards(scale_gradient(rows, context), 0, counts, team)
 
         segments = [segment for call in plan for segment in call if segment.item]
         pieces: dict[EncoderWorkItem | None, list[Tensor]] = {item: [] for item in items}
-        for segment, piece in zip(segments, rows.split(list(map(_feature_rows, segments))), strict=True):
+        lengths = [len(feature_rows(segment)) for segment in segments]
+        for segment, piece in zip(segments, rows.split(lengths), strict=True):
             pieces[segment.item].append(piece)
         return [(item, torch.cat(pieces[item]) if seats > 1 else pieces[item][0]) for item in items]
 
@@ -97,8 +105,3 @@ class EncoderRuntime:
     def _project(self, hidden: Tensor, segment: EncoderSegment) -> Tensor:
         length = 0 if segment.is_dummy else segment.local_valid_length
         return self.adapter.project(hidden.narrow(0, segment.packed_offset, length), segment.item)
-
-
-def _feature_rows(segment: EncoderSegment) -> int:
-    item = segment.item
-    return segment.local_valid_length * item.output_rows // item.sequence_length if item else 0

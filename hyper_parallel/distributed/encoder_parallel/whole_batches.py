@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.distributed.agreement import Claim, agree
+from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
+from hyper_parallel.distributed.encoder_parallel.delivery import Delivery
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
+from hyper_parallel.distributed.token_split import TokenSplit
 from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
 
 __all__ = ["WholeBatchAdapter"]
@@ -47,9 +50,15 @@ class BatchEncoder:
     model: Any
     runtime: EncoderRuntime
     adapter: WholeBatchAdapter
+    token_split: TokenSplit | None
+    returns_features: bool = True
 
     def attach(self) -> None:
         wrap_forward(self.model, self._run_model)
+
+    def without_returned_features(self) -> AbstractContextManager[None]:
+        """For a caller that reads none from the model's output. A rank then gets only its own tokens'."""
+        return changed(self, "returns_features", False)
 
     @contextmanager
     def ahead_of_calls(self, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -64,7 +73,8 @@ class BatchEncoder:
     def _run_model(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if _ONLY_ENCODE in kwargs:
             return self._encode(kwargs[_ONLY_ENCODE])[0]
-        outputs, unused = self._encode(as_keywords(forward, args, kwargs))
+        call, split = as_keywords(forward, args, kwargs), None if self.returns_features else self.token_split
+        outputs, unused = self._encode(call, split.tokens_by_rank(call) if split else None)
         with self.adapter.serving(outputs), ExitStack() as stack:
             if unused and torch.is_grad_enabled():
                 hook = partial(_keep_in_graph, torch.cat([features[:0] for features in unused]).sum())
@@ -73,31 +83,31 @@ class BatchEncoder:
                 )
             return forward(*args, **kwargs)
 
-    def _encode(self, call: Mapping[str, Any]) -> tuple[dict[int, Any], list[Tensor]]:
+    def _encode(
+        self, call: Mapping[str, Any], tokens: Sequence[range] | None = None
+    ) -> tuple[dict[int, Any], list[Tensor]]:
         """The tower's outputs by kind, and the features of the blanks that ran for other kinds."""
         batches, field = self.adapter.by_kind(call), self.runtime.adapter.input_fields[0]
         pixels = [batch.get(field) for batch in batches]
 
-        def check() -> tuple[list[bool], Claim]:
-            present = [bool(self.runtime.adapter.parse_images(batch)) for batch in batches]
+        def check() -> tuple[list[list[EncoderWorkItem]], Claim]:
+            items = [self.runtime.adapter.parse_images(batch) for batch in batches]
             tracked = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in pixels]
-            return present, Claim(
-                batches, [*present, *tracked], [each for each in pixels if each is not None]
-            )
+            sketched = [each for each in pixels if each is not None]
+            return items, Claim(batches, [*map(bool, items), *tracked], sketched)
 
-        present, by_shard = agree(
-            self.runtime.topology, "the call's tokens or images", check, 2 * len(batches)
-        )
+        items, by_shard = agree(self.runtime.topology, "the call's tokens or images", check, 2 * len(batches))
         anywhere = [any(flags) for flags in zip(*by_shard, strict=True)]
         outputs, unused = {}, []
         for kind in (kind for kind in range(len(batches)) if anywhere[kind]):
-            batch = dict(batches[kind] if present[kind] else self.adapter.blank())
+            batch = dict(batches[kind] if items[kind] else self.adapter.blank())
             # It decides when `fully_shard` reduces, and whether a frozen tower has a backward pass at all.
             if anywhere[len(batches) + kind] and not batch[field].requires_grad:
                 batch[field] = batch[field].detach().requires_grad_()
-            with changed(self.runtime, "has_agreed", True):
+            delivery = Delivery(items[kind], tokens) if tokens and items[kind] else None
+            with changed(self.runtime, "has_agreed", True), changed(self.runtime, "delivery", delivery):
                 output, features = self.adapter.run_tower(kind, batch)
-            if present[kind]:
+            if items[kind]:
                 outputs[kind] = output
             else:
                 unused.append(features)

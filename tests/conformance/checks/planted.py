@@ -172,6 +172,10 @@ FAULTY = {
         "faulty_encoder:AttendsToThePadding": ("base", "encoder", "visual"),
         "faulty_encoder:DropsTheOtherRanksGradient": ("base", "encoder", "visual"),
     },
+    "--hp-family qwen3_vl --hp-mesh cp=2": {
+        "faulty_encoder:SendsNoFeatureForARanksFirstToken": ("base", "encoder", "visual"),
+        "faulty_encoder:ForgetsTheTextBetweenFrames": ("base", "encoder", "visual"),
+    },
     VL: {
         "dealt_images:SkipsTheTowersGradientSum": ("base", "backward", "visual"),
         "dealt_images:RankWithNoImageLeavesTheGraph": ("base", "encoder", "visual"),
