@@ -1,13 +1,14 @@
 """One small collective by which all ranks learn of a bad input on any, before one could wait for another."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.topology import Topology
@@ -56,6 +57,32 @@ def agree(
             "only ranks that differ on dp or fsdp may have others"
         )
     return result, rows[..., 2 + _SKETCH :].amax(1).long().tolist()
+
+
+@contextmanager
+def failing_together_before(topology: Topology, module: nn.Module) -> Iterator[None]:
+    """An error that keeps one rank from entering `module`, and its collectives, is raised on all."""
+    has_met = False
+
+    def meet(error: Exception | None) -> None:
+        nonlocal has_met
+
+        def check() -> tuple[None, Claim]:
+            if error is not None:
+                raise ValueError(str(error))
+            return None, Claim([])
+
+        if not has_met:
+            has_met = True
+            agree(topology, "the calls", check)
+
+    try:
+        with module.register_forward_pre_hook(lambda *_: meet(None), prepend=True):
+            yield
+    except Exception as error:
+        with suppress(ValueError):
+            meet(error)
+        raise
 
 
 def _gathered(topology: Topology, values: Sequence[float], axes: Sequence[str]) -> Tensor:

@@ -82,6 +82,9 @@ class Topology:
         if count in (1, self.size(inner)):
             return self.mesh[inner] if count > 1 else None
         self._require_the_world_in_order()
+        # A process group numbers its ranks in rising order, and so the runs would not nest.
+        if (ranks := self.mesh.mesh.flatten().tolist()) != sorted(ranks):
+            raise ValueError(f"mesh={self.mesh!r} must have its ranks in rising order; see build_mesh")
         sizes = (("others", self.mesh.size() // count), ("neighbours", count))
         return _reshaped(self.mesh, sizes, dist.group.WORLD)["neighbours"]
 

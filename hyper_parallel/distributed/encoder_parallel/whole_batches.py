@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from hyper_parallel.distributed.agreement import Claim, agree
+from hyper_parallel.distributed.agreement import Claim, agree, failing_together_before
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
 from hyper_parallel.distributed.encoder_parallel.delivery import Delivery
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
 from hyper_parallel.distributed.token_split import TokenSplit
+from hyper_parallel.distributed.topology import DATA_AXES
 from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
 
 __all__ = ["WholeBatchAdapter"]
@@ -76,6 +77,9 @@ class BatchEncoder:
         call, split = as_keywords(forward, args, kwargs), None if self.returns_features else self.token_split
         outputs, unused = self._encode(call, split.tokens_by_rank(call) if split else None)
         with self.adapter.serving(outputs), ExitStack() as stack:
+            # The model makes checks of its own as it places the features.
+            if (outputs or unused) and self.runtime.topology.size(*DATA_AXES) > 1:
+                stack.enter_context(failing_together_before(self.runtime.topology, self.model.get_decoder()))
             if unused and torch.is_grad_enabled():
                 hook = partial(_keep_in_graph, torch.cat([features[:0] for features in unused]).sum())
                 stack.enter_context(

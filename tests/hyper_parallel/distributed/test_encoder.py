@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import hyper_parallel
 from conformance.families.batches import make_batch
@@ -91,6 +92,41 @@ def spoil_one_ranks_batch(mesh):
 @pytest.mark.parametrize("mesh", ["tp=2", "fsdp=2"])
 def test_one_ranks_bad_batch_raises_on_all_and_loses_nothing(ranks, mesh):
     ranks(2).run(spoil_one_ranks_batch, mesh)
+
+
+def spoil_one_shards_step(mesh):
+    reference, good = small_model("qwen2_vl").train(), with_labels("mixed images", "qwen2_vl")
+    model, _ = beside(reference, mesh)
+    shorter = good["input_ids"].clone()
+    shorter[0, (shorter[0] == 5).nonzero()[4]] = 9
+    embeddings = reference.get_input_embeddings()(shorter).detach()
+    for change, message in [
+        ({name: good[name][:0] for name in ("pixel_values", "image_grid_thw")}, "pixel_values is empty"),
+        ({"mm_token_type_ids": None}, "mm_token_type_ids"),
+        ({"input_ids": None, "inputs_embeds": embeddings}, "do not match"),
+    ]:
+        batch = good | (change if dist.get_rank() >= dist.get_world_size() // 2 else {})
+        with pytest.raises(ValueError, match=message):
+            hyper_parallel.train_step(model, {name: each for name, each in batch.items() if each is not None})
+    expected = reference(**good).loss
+    expected.backward()
+    assert_close(hyper_parallel.train_step(model, good), expected)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2,tp=2"])
+def test_what_the_model_itself_refuses_on_one_shard_raises_on_all(ranks, mesh):
+    ranks(2 ** mesh.count("=")).run(spoil_one_shards_step, mesh)
+
+
+def refuse_shuffled_ranks():
+    mesh = DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("cp", "tp"))
+    with pytest.raises(ValueError, match="ranks in rising order"):
+        parallelize(small_model("qwen2_vl"), mesh)
+
+
+def test_a_team_whose_ranks_are_out_of_order_is_refused(ranks):
+    ranks(4).run(refuse_shuffled_ranks)
 
 
 def encode(images):

@@ -41,9 +41,12 @@ class TowerAdapter:
 
     def parse_images(self, batch: Mapping[str, Any]) -> list[EncoderWorkItem]:
         kind = batch.get("kind", "image")
-        return parse_images(
+        items = parse_images(
             batch, self._config.spatial_merge_size, self._token_ids[kind], kind, self._patch_values
         )
+        if not items and batch.get("pixel_values") is not None:  # the model would still enter its tower
+            raise ValueError(f"{_KINDS[kind]} is empty; leave it out of a batch that has no {kind}")
+        return items
 
     def cost(self, item: EncoderWorkItem) -> int:
         """Multiplications, over the hidden size."""
