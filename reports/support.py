@@ -1,18 +1,26 @@
 """Makes the support table from real runs.
 
-python reports/support.py run qwen3 --hp-level full --hp-report reports/qwen3
-python reports/support.py table reports/*/report.json > reports/support.md
+python reports/support.py probe --hp-report reports/probe
+python reports/support.py table reports/probe/report.json > reports/support.md
+
+`table` adds the reports' cases to the passing list's. `run FAMILY --hp-level full` is a short stand-in for
+that level: one model with the hard conditions together, on every mesh.
 """
 
 import json
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
 
-from conformance.families.axis_meshes import full_level
 from conformance.families.catalogue import FAMILIES
+from conformance.meshes import Mesh, parse_mesh
+from conformance.plugin.passing import PassingList
+
+_PASSING = Path(__file__).parents[1] / "fixtures/passing.txt"
+_PROBED = ("tp=2", "tp=4", "tp=2,sp=1", "cp=2", "cp=3", "pp=2", "pp=3", "dp=2", "fsdp=2", "ep=2")
 
 # Nothing divides, and every switch that bears on an axis is on.
 _HARD = {
@@ -28,10 +36,8 @@ _ODD_EXPERTS = {"num_experts": 7, "moe_intermediate_size": 27}
 
 _HEAD = """# What the library has been run on
 
-Made by [support.py](support.py) from the plugin's reports. A cell counts the cases that passed, one for each
-variant and [check](../docs/checks.md); `-` was not run. `support.py run FAMILY` takes one model that has the
-hard conditions together: odd lengths and sizes, tied embeddings and any short window.
-"""
+Made by [support.py](support.py) from real runs. A cell counts the cases that passed, one for each variant and
+[check](../docs/checks.md); `-` was not run. A lone 1 is only a build with all its weights."""
 
 
 def run(family: str, arguments: list[str]) -> int:
@@ -44,21 +50,52 @@ def run(family: str, arguments: list[str]) -> int:
     return pytest.main([f"--hp-family={family}", "--hp-variant=sequence_length", *config, *arguments])
 
 
+def probe(arguments: list[str]) -> int:
+    """The default meshes leave out what a family can't run. This asks for it, to record the refusals."""
+    meshes = [f"--hp-mesh={mesh}" for mesh in _PROBED]
+    families = f"--hp-family={','.join(FAMILIES)}"
+    return pytest.main([families, "--hp-variant=base", "--hp-check=inventory", *meshes, *arguments])
+
+
 def table(paths: list[str]) -> str:
-    reports = [json.loads(Path(path).read_bytes()) for path in paths]
-    cases = {case["id"]: case for report in reports for case in report["cases"]}
-    cells: dict[tuple[str, str], list[dict]] = defaultdict(list)
-    for case in cases.values():
-        if case["port"] == "hyper_parallel":
-            cells[case["mesh"], case["family"]].append(case)
-    order = ["tp=2", "tp=3", "tp=4", *full_level(False), *full_level(True)]
-    meshes = dict.fromkeys([*(mesh for mesh in order if mesh in dict(cells.keys())), *dict(cells.keys())])
-    families = sorted({family for _, family in cells})
+    cases = {case_id: {"status": "passed", "reason": None} for case_id in PassingList.read(_PASSING).ids}
+    for path in paths:
+        report = json.loads(Path(path).read_bytes())
+        cases |= {case["id"]: case for case in report["cases"] if case["port"] == "hyper_parallel"}
+    cells: dict[tuple[str, Mesh], list[dict]] = defaultdict(list)
+    for case_id, case in sorted(cases.items()):
+        family, _, mesh, _ = case_id.split("-")
+        if family in FAMILIES:
+            cells[family, parse_mesh(mesh)].append(case)
+    meshes = sorted(
+        {mesh for _, mesh in cells}, key=lambda mesh: (len(mesh.axes), mesh.world_size, str(mesh))
+    )
+    further = [mesh for mesh in meshes if mesh not in map(parse_mesh, _PROBED)]
+    families = [
+        family for family in FAMILIES if any(_is_combined(mesh) and cells[family, mesh] for mesh in further)
+    ]
     reasons: dict[str, int] = {}
-    rows = [["Mesh", *(f"`{family}`" for family in families)], ["---"] * (len(families) + 1)]
-    rows += [[f"`{mesh}`", *(_cell(cells[mesh, family], reasons) for family in families)] for mesh in meshes]
-    lines = [_HEAD, *(f"| {' | '.join(row)} |" for row in rows), ""]
-    return "\n".join([*lines, *(f"{number}. {reason}" for reason, number in reasons.items())]).rstrip()
+    singles = {name: [_cell(cells[name, parse_mesh(mesh)], reasons) for mesh in _PROBED] for name in FAMILIES}
+    others = {str(mesh): [_cell(cells[family, mesh], reasons) for family in families] for mesh in further}
+    return "\n\n".join(
+        [
+            _HEAD,
+            _markdown("Family", _PROBED, singles),
+            "\n".join(f"{number}. {reason}" for reason, number in reasons.items()),
+            "## Further meshes",
+            _markdown("Mesh", families, others),
+        ]
+    )
+
+
+def _is_combined(mesh: Mesh) -> bool:
+    return len(mesh.axes) > 1
+
+
+def _markdown(corner: str, columns: Sequence[str], rows: dict[str, list[str]]) -> str:
+    lines = [[corner, *(f"`{name}`" for name in columns)], ["---"] * (len(columns) + 1)]
+    lines += [[f"`{name}`", *cells] for name, cells in rows.items() if set(cells) != {"-"}]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _cell(cases: list[dict], reasons: dict[str, int]) -> str:
@@ -75,6 +112,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["run", family, *arguments]:
             sys.exit(run(family, arguments))
+        case ["probe", *arguments]:
+            sys.exit(probe(arguments))
         case ["table", *paths] if paths:
             print(table(paths))
         case _:

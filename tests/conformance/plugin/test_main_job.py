@@ -35,12 +35,14 @@ def test_the_other_families_pass_with_heads_that_the_mesh_does_not_divide():
     assert len(run.cases) == 2 * len(others)
 
 
-def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
+def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_with_two_workers(tmp_path):
     source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
     for package in ("hyper_parallel", "conformance"):
         shutil.copytree(ROOT / package, source / package)
-    for file in ("pyproject.toml", "README.md"):
+    for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / file, source)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m all"):
+        subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
     install = [
         sys.executable,
         "-m",
@@ -51,7 +53,7 @@ def test_the_wheel_runs_in_an_empty_folder_with_two_workers(tmp_path):
         "--no-compile",
         "--target",
         site,
-        source,
+        f"git+{source.as_uri()}",
     ]
     subprocess.run(install, check=True)
     empty.mkdir()
