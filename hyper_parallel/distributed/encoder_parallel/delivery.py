@@ -1,4 +1,4 @@
-"""Sends each feature row to the ranks whose decoder tokens take it, and to no other."""
+"""Sends each feature row to the ranks whose decoder tokens can take it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
