@@ -1,6 +1,5 @@
 """What runs on a rank: joining the process group, and writing its collectives to the journal."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conformance.ranks import tensor_pickling, whereabouts
+from conformance.ranks import gloo_threads, tensor_pickling, whereabouts
 from conformance.ranks.frames import is_torchs_or_pythons
 from conformance.ranks.journal import Call
 from conformance.ranks.meeting import Meeting
@@ -61,6 +60,7 @@ def join(rank: int, world_size: int, meeting: Meeting, journal: Path, timeout: f
     else:
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size))
         store = dist.FileStore(meeting.name, world_size)
+        gloo_threads.share_one_socket_thread()
     backend = meeting.backend
     if meeting.device_type != "cpu":
         _device[0] = torch.device(meeting.device_type, int(os.environ["LOCAL_RANK"]))
@@ -68,7 +68,7 @@ def join(rank: int, world_size: int, meeting: Meeting, journal: Path, timeout: f
         backend = f"cpu:gloo,{meeting.device_type}:{backend}"  # the layout rules are judged on the CPU
     torch.set_num_threads(1)
     tensor_pickling.use_for_messages()
-    _keep_threads_from_preempting()
+    gloo_threads.keep_from_preempting()
     _keep_journal(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     dist.init_process_group(
         backend,
@@ -77,13 +77,6 @@ def join(rank: int, world_size: int, meeting: Meeting, journal: Path, timeout: f
         world_size=world_size,
         timeout=timedelta(seconds=timeout),
     )
-
-
-def _keep_threads_from_preempting() -> None:
-    """On busy cores, gloo's threads would interrupt the sender, and double a small collective's time."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _keep_journal(journal_fd: int) -> None:

@@ -192,3 +192,29 @@ def mismatch_in_inference_mode():
 def test_collectives_are_seen_in_inference_mode(pool):
     with pytest.raises(Failure, match="different collective calls"):
         pool.run(mismatch_in_inference_mode)
+
+
+def sums_and_socket_threads(groups):
+    sums = []
+    for first in range(groups):
+        members = [first % 3, (first + 1) % 3]
+        group, total = dist.new_group(members), torch.tensor(dist.get_rank())
+        if dist.get_rank() in members:
+            dist.all_reduce(total, group=group)
+            sums.append(total.item())
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    return sums, names.count("gloo_tcp_loop")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_all_groups_of_a_rank_share_one_socket_thread(pool):
+    assert pool.run(sums_and_socket_threads, 6) == [([1, 2] * 2, 1), ([1, 3] * 2, 1), ([3, 2] * 2, 1)]
+
+
+def outlives_a_destroyed_group():
+    dist.destroy_process_group(dist.new_group())
+    return sum_of_ranks()
+
+
+def test_a_destroyed_group_leaves_the_socket_thread_to_the_others(pool):
+    assert pool.run(outlives_a_destroyed_group) == [3, 3, 3]
