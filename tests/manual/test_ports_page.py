@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.manual.pages import blocks
 from tests.running import ROOT, run_pytest
 
 PAGE = (ROOT / "docs/ports.md").read_text()
@@ -15,6 +16,10 @@ def copy_of(example, tmp_path):
 @pytest.mark.parametrize("file", ["own_port/ports.py", "own_family/conftest.py"])
 def test_the_manual_shows_the_example_as_it_is(file):
     assert (ROOT / "examples" / file).read_text() in PAGE
+
+
+def test_the_manual_shows_a_part_of_the_examples_test():
+    assert blocks("ports", "python")[2] in (ROOT / "examples/own_family/test_tagger.py").read_text()
 
 
 def test_a_newcomers_port_passes_and_has_the_faults_that_the_manual_says(tmp_path):

@@ -1,0 +1,169 @@
+import ast
+import contextlib
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+
+import hyper_parallel
+from conformance.ranks.pool import RankPool
+from tests.manual.pages import blocks, promised_error, run_python
+from tests.models import labelled, mesh_of, small_model
+from tests.running import ROOT
+
+# Counts of the blocks that this folder's tests run. A new block needs a test.
+PYTHON_BLOCKS = {
+    **dict.fromkeys(["README", "checkpoints", "codegen", "inventory", "layout-check", "layout-rules"], 1),
+    **dict.fromkeys(["parallelize", "recipes", "training", "vision"], 1),
+    "generation": 2,
+    "layouts": 3,
+    "ports": 3,
+}
+
+
+def test_every_block_has_a_test():
+    pages = ["README", *(path.stem for path in ROOT.glob("docs/*.md"))]
+    assert {page: count for page in pages if (count := len(blocks(page, "python")))} == PYTHON_BLOCKS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    small_model().save_pretrained(saved := tmp_path_factory.mktemp("qwen3"))
+    return str(saved)
+
+
+@pytest.fixture(scope="module")
+def eight_ranks(launcher):
+    with contextlib.closing(RankPool(launcher, 8, timeout=120)) as pool:
+        yield pool
+
+
+def readme_loss():
+    names = run_python("README")
+    return names["loss"].item(), names["ids"]
+
+
+def test_readme(ranks):
+    (loss, ids), _ = ranks(2).run(readme_loss)
+    reference = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert loss == pytest.approx(reference(ids, labels=ids).loss.item(), rel=0.05)  # in bfloat16
+
+
+def split_both_ways(folder):
+    given = small_model()
+    loaded = run_python("parallelize", hyper_parallel=hyper_parallel, model=given, path_or_id=folder)["model"]
+    assert loaded.lm_head.weight.placements == given.lm_head.weight.placements == (Shard(0),)
+    assert loaded.lm_head.weight.to_local().equal(given.lm_head.weight.to_local().bfloat16())
+
+
+def test_parallelize(ranks, folder):
+    ranks(2).run(split_both_ways, folder)
+
+
+def loss_of_second_step(folder):
+    names = {"torch": torch, "hyper_parallel": hyper_parallel, "path_or_id": folder}
+    return run_python("training", steps=[[labelled("unmasked")]] * 2, **names)["loss"].item()
+
+
+def test_training(eight_ranks, folder):
+    reference = small_model().train()
+    optimizer = torch.optim.AdamW(reference.parameters(), lr=1e-5)
+    reference(**labelled("unmasked")).loss.backward()
+    torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+    optimizer.step()
+    expected = reference(**labelled("unmasked")).loss.item()
+    assert eight_ranks.run(loss_of_second_step, folder) == pytest.approx([expected] * 8, rel=1e-6)
+
+
+def whole_head_of_a_vision_model(folder):
+    model = run_python("vision", hyper_parallel=hyper_parallel, path_or_id=folder)["model"]
+    return model.lm_head.weight.full_tensor().detach()
+
+
+def test_vision(eight_ranks, tmp_path):
+    (reference := small_model("qwen2_5_vl")).save_pretrained(tmp_path)
+    assert eight_ranks.run(whole_head_of_a_vision_model, str(tmp_path))[0].equal(reference.lm_head.weight)
+
+
+def resumed_step(folder, cwd):
+    names = {"torch": torch, "hyper_parallel": hyper_parallel, "path_or_id": folder, "mesh": mesh_of("tp=2")}
+    with contextlib.chdir(cwd):
+        return run_python("checkpoints", **names)["step"]
+
+
+def test_checkpoints(ranks, folder, tmp_path):
+    assert ranks(2).run(resumed_step, folder, tmp_path) == [100, 100]
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert tuned.lm_head.weight.equal(small_model().lm_head.weight.bfloat16())
+
+
+def test_generation():
+    model, tokenizer = small_model(vocab_size=384), transformers.ByT5Tokenizer()
+    names = run_python("generation", model=model, tokenizer=tokenizer, prompts=["Hi", "Good morning"])
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    assert names["sequences"].equal(model.generate(**names["batch"], max_new_tokens=64, **ends))
+
+    ids = torch.arange(10, 18)[None]
+    names |= {"hyper_parallel": hyper_parallel, "system_ids": ids[:, :5], "question_ids": ids[:, 5:]}
+    expected = model.generate(ids, max_new_tokens=256, eos_token_id=2, pad_token_id=0)
+    assert run_python("generation", 1, **names)["sequences"].equal(expected[:, 5:])
+
+
+def printed_differences():
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        run_python("inventory", hyper_parallel=hyper_parallel, model=small_model(), mesh=mesh_of("tp=2"))
+    return printed.getvalue()
+
+
+def test_inventory(ranks):
+    assert "lm_head.weight" in ranks(2).run(printed_differences)[0]
+
+
+def test_layout():
+    rows = run_python("layouts")["rows"]
+    assert rows.with_partial("tp", "sum").to_placements() == (Shard(0), Partial("sum"))
+
+
+def refusal_under_strict_layouts():
+    names = {"hyper_parallel": hyper_parallel, "F": F, "Replicate": Replicate}
+    for name, shape, placement in [
+        ("x", (3, 4), Replicate()),
+        ("up", (6, 4), Shard(0)),
+        ("down", (4, 6), Shard(1)),
+        ("bias", (4,), Replicate()),
+    ]:
+        names[name] = distribute_tensor(torch.randn(shape), mesh_of("tp=2"), [placement])
+    with pytest.raises(ValueError, match="softmax") as caught:
+        run_python("layouts", 1, **names)
+    return f"{caught.type.__name__}: {caught.value}"
+
+
+def test_strict_layouts(ranks):
+    assert ranks(2).run(refusal_under_strict_layouts) == [promised_error("layouts", 1)] * 2
+
+
+def refusal_by_validation(cwd):
+    names = {"hyper_parallel": hyper_parallel, "model": small_model(), "mesh": mesh_of("tp=2")}
+    with contextlib.chdir(cwd), pytest.raises(ValueError, match="validation") as caught:
+        run_python("layouts", 2, **names)
+    return f"{caught.type.__name__}: {caught.value}"
+
+
+def test_validation(ranks, tmp_path):
+    entry = "{match: '*.1.mlp', style: mlp, inputs: [gate_proj], shared: [up_proj]}"
+    (tmp_path / "recipe.yaml").write_text(f"plan_overrides: [{entry}]")
+    assert ranks(2).run(refusal_by_validation, tmp_path) == [promised_error("layouts", 2)] * 2
+
+
+def definitions(source):
+    return {ast.dump(node) for node in ast.parse(source).body if hasattr(node, "name")}
+
+
+@pytest.mark.parametrize("page", ["layout-rules", "layout-check"])
+def test_the_own_rule_is_the_one_that_the_oracles_tests_judge(page):
+    shown = definitions(blocks(page, "python")[0])
+    assert len(shown) == 2
+    assert shown <= definitions((ROOT / "fixtures/own_rules.py").read_text())
