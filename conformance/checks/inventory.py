@@ -29,6 +29,7 @@ def run(trial: Trial) -> dict[str, Any]:
     if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
+    trial.pool.run(on_rank.offer)
     differences = diff_inventories(build_model_inventory(holdings.reference), candidate)
     changes = {
         difference.path: f"{difference.category.value}: {_change(difference.reference, difference.candidate)}"

@@ -1,14 +1,18 @@
 """Sampling from another random state on each rank: the same tokens, from the right distribution."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from conformance.compare.distributions import Filters, distribution_problem
 from conformance.driving import decoding
 from conformance.driving.decoding import Decoded, Truth
+from conformance.driving.expectations import remembered
 from conformance.driving.trial import Trial
+from conformance.families.subject import Subject
 from conformance.findings import Failure
 
 _TOP_K = 5
@@ -34,7 +38,7 @@ def _judge(trial: Trial, options: dict[str, Any]) -> None:
     arguments = [{**decoding.prompt_arguments(subject, "prompts", shard), **options} for shard in shards]
     for shard, by_rank in enumerate(_draw(trial, "generate", arguments)):
         tokens = next(iter(by_rank.values())).tokens
-        truth = decoding.follow(subject, arguments[shard], tokens)
+        truth = _follow(subject, (shard, *options.items()), arguments[shard], tokens)
         if _may_route_otherwise(trial, truth):
             continue
         decoding.require_logit_shapes(by_rank, truth, _DURING)
@@ -54,7 +58,7 @@ def _judge_distribution(trial: Trial) -> None:
     subject = trial.case.subject
     one: dict[str, Any] = decoding.prompt_arguments(subject, "prompts", 0) | {"max_new_tokens": 1}
     one |= {name: one[name][1:2, -_PROMPT_LENGTH:] for name in ("input_ids", "attention_mask")}
-    truth = decoding.follow(subject, one, torch.zeros(1, 1, dtype=torch.long))
+    truth = _follow(subject, "one prompt", one, torch.zeros(1, 1, dtype=torch.long))
     if _may_route_otherwise(trial, truth):
         return
     many: dict[str, Any] = one | {
@@ -70,6 +74,12 @@ def _judge_distribution(trial: Trial) -> None:
                 if problem:
                     message = f"{title} samples from another distribution than the reference, with {_FILTERS}"
                     raise Failure("value", "tokens", [rank], f"{message}\n{problem}")
+
+
+def _follow(subject: Subject, name: Hashable, arguments: dict[str, Any], tokens: Tensor) -> Truth:
+    """`name` stands for `arguments`. Many meshes draw the same tokens."""
+    key = ("sampling", name, *map(tuple, tokens.tolist()))
+    return remembered(subject, key, lambda: decoding.follow(subject, arguments, tokens))
 
 
 def _draw(trial: Trial, method: str, arguments: list[dict[str, Any]]) -> list[dict[int, Decoded]]:

@@ -1,11 +1,13 @@
 """Reads a port's weights and gradients on its rank, in the reference's scale."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from conformance.cases import Case
 from conformance.compare.shard_map import Numbering
@@ -91,10 +93,15 @@ def _local_part(tensor: Tensor, like: Tensor) -> Tensor:
 
 def _replica_key(tensor: Tensor) -> tuple[int, ...] | None:
     """The ranks that a DTensor's placements call copies of this one."""
-    if not isinstance(tensor, DTensor) or (coordinate := tensor.device_mesh.get_coordinate()) is None:
+    return _replicas(tensor.device_mesh, tuple(tensor.placements)) if isinstance(tensor, DTensor) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _replicas(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...] | None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return None
     along = [
         slice(None) if placement.is_replicate() else at
-        for placement, at in zip(tensor.placements, coordinate, strict=True)
+        for placement, at in zip(placements, coordinate, strict=True)
     ]
-    return tuple(tensor.device_mesh.mesh[tuple(along)].flatten().tolist())
+    return tuple(mesh.mesh[tuple(along)].flatten().tolist())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Built:
     port: Port
     model: nn.Module
     names: Names
+    is_offered: bool = False
 
     @property
     def shard(self) -> int:
@@ -51,9 +52,17 @@ def describe_port(spec: PortSpec) -> tuple[bool, frozenset[str]]:
 
 
 def build(case: Case) -> None:
+    if _built and built().is_offered and replace(built().case, check=case.check) == case:
+        _built[0] = replace(built(), case=case, is_offered=False)
+        return
     forget()
     _built.append(port_of(case, build_reference(case.subject)))
     whereabouts.take_from(ModuleWatch(built().names).current)
+
+
+def offer() -> None:
+    """The next check may take this port, which must never have run: a fault may lie in its first call."""
+    built().is_offered = True
 
 
 def forget() -> None:

@@ -43,11 +43,13 @@ class Routing:
         def follow(scores: Tensor, chosen: Tensor) -> Tensor:
             if (key := (scores.shape[1], chosen.shape[1])) not in known:
                 return chosen
+            peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1, keepdim=True)
+            reach = _ROUNDINGS * torch.finfo(dtype).eps * peak
+            if (scores.sort().values.diff() > 2 * reach).all():  # no tie, so spare the search
+                return chosen
             exact_scores, exact_choices = (each.to(scores.device) for each in known[key])
             gap, nearest = torch.cdist(scores, exact_scores, p=torch.inf).min(1)
-            peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1)
-            is_same_row = gap <= _ROUNDINGS * torch.finfo(dtype).eps * peak
-            return torch.where(is_same_row[:, None], exact_choices[nearest], chosen)
+            return torch.where(gap[:, None] <= reach, exact_choices[nearest], chosen)
 
         return _choosing_with(follow) if known else contextlib.nullcontext()
 

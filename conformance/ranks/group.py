@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from conformance.ranks import gloo_threads, tensor_pickling, whereabouts
 from conformance.ranks.frames import is_torchs_or_pythons
-from conformance.ranks.journal import Call
+from conformance.ranks.journal import Call, line_of
 from conformance.ranks.meeting import Meeting
 
 # torch has no public hook on collectives. These c10d operators lie under all of them, DDP's included.
@@ -94,13 +94,13 @@ def _journaled(operator: Any, op: str, journal_fd: int) -> Callable[..., Any]:
         payload = _describe(args[_PAYLOAD_AT[op]]) if op in _PAYLOAD_AT else ""
         call = Call(
             group.group_name,
-            dist.get_process_group_ranks(group),
+            tuple(dist.get_process_group_ranks(group)),
             op,
             payload,
             _caller(),
             whereabouts.current(),
         )
-        os.write(journal_fd, call.to_line())
+        os.write(journal_fd, line_of(call))
         # This lets go of the GIL. gloo's threads need it to free tensors, while they lock the queue.
         return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 

@@ -1,8 +1,11 @@
 """Each rank's collectives, in a file that outlives the rank, and what the files say together."""
 
+import functools
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from conformance.findings import name_ranks
 from conformance.ranks.whereabouts import Place
@@ -11,19 +14,15 @@ from conformance.ranks.worker import Worker
 POINT_TO_POINT = ("send", "recv")
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One collective. `payload` is what all members must agree on, and empty where they need not."""
 
     group: str
-    members: list[int]
+    members: Sequence[int]
     op: str
     payload: str
     caller: str
     place: Place
-
-    def to_line(self) -> bytes:
-        return json.dumps([*vars(self).values()]).encode() + b"\n"
 
     def __str__(self) -> str:
         return (
@@ -39,6 +38,11 @@ class Disagreement:
     ranks: list[int]
     where: str
     message: str
+
+
+@functools.lru_cache(maxsize=4096)
+def line_of(call: Call) -> bytes:
+    return json.dumps(call).encode() + b"\n"
 
 
 def read_journal(worker: Worker) -> list[Call]:
