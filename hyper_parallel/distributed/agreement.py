@@ -36,10 +36,13 @@ def agree(
     figures: int = 0,
     axes: Sequence[str] = AXES,
 ) -> tuple[Result, list[list[int]]]:
-    """This rank's result, and each data shard's largest `figures`. A ValueError is raised on all ranks."""
+    """This rank's result, and each data shard's largest `figures`.
+
+    An error in `check` is raised on its own rank, and as a ValueError on the others.
+    """
     try:
         result, claim = check()
-    except ValueError as error:
+    except Exception as error:
         _gathered(topology, [1.0] * (2 + _SKETCH + figures), axes)
         topology.gather((dist.get_rank(), str(error)), *axes)
         raise

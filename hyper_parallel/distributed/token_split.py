@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hyper_parallel.core.collectives import join_shards, own_shard, scale_gradient
 from hyper_parallel.core.cuts import padded
 from hyper_parallel.distributed.anatomy import Anatomy
+from hyper_parallel.distributed.call_checks import has_a_cache, require_fitting_inputs, with_a_whole_mask
 from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, PieceRecorder
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
@@ -77,7 +78,7 @@ class TokenSplit:
     def tokens_by_rank(self, call: Mapping[str, Any]) -> list[range] | None:
         """The positions that each of the cp x tp ranks will hold. None if the model's call leaves it open."""
         cp, tp = self._topology.size("cp"), self._topology.size("tp")
-        is_cut = cp == 1 or _fills_shards(call) or (call.get("use_cache") is False and not _has_a_cache(call))
+        is_cut = cp == 1 or _fills_shards(call) or (call.get("use_cache") is False and not has_a_cache(call))
         if not is_cut or not isinstance(ids := call.get("input_ids"), Tensor) or ids.ndim != 2:
             return None
         copies = 1 if self._sp else tp
@@ -90,6 +91,9 @@ class TokenSplit:
         over_cp = self._topology.size("cp") > 1 and (
             _fills_shards(kwargs) or not _wants_a_cache(config, kwargs)
         )
+        if over_cp:
+            require_fitting_inputs(kwargs)
+            kwargs = with_a_whole_mask(kwargs)
         cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp)
         if self._cut_inputs:
             kwargs = self._cut_inputs(kwargs, cut.apply)
@@ -107,7 +111,9 @@ class TokenSplit:
             )
         if output.get("router_logits"):
             widths = [each.shape[1] for each in output.router_logits]
-            fields["router_logits"] = cut.undo_flat(torch.cat(output.router_logits, 1)).split(widths, 1)
+            joined = cut.undo_flat(torch.cat(output.router_logits, 1))
+            # No views, of which `fully_shard` would warn.
+            fields["router_logits"] = tuple(each.clone() for each in joined.split(widths, 1))
         if over_cp and sharded is None:
             fields.pop("cache", None)
         return in_asked_form(type(output)(**fields), kwargs.get("return_dict"), config)
@@ -118,10 +124,9 @@ class TokenSplit:
         if "cp" not in cut.axes:
             return forward(**kwargs | {"hidden_states": hidden[:, : cut.length]})
         pieces = Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring)
-        own = slice(pieces.own.start, pieces.own.stop)
-        tables = tuple(padded(table[..., own, :], pieces.size, -2) for table in kwargs["position_embeddings"])
+        tables = tuple(_own_piece(table, pieces, -2) for table in kwargs["position_embeddings"])
         if kwargs.get("position_ids") is not None:
-            kwargs["position_ids"] = padded(kwargs["position_ids"][..., own], pieces.size, -1)
+            kwargs["position_ids"] = _own_piece(kwargs["position_ids"], pieces, -1)
         cache = kwargs.get("cache")
         recorder = PieceRecorder(cache, pieces) if isinstance(cache, ContextParallelCache) else None
         with attending_across_ranks(attention.config):
@@ -141,6 +146,13 @@ def require_token_wise_layers(
                 )
 
 
+def _own_piece(by_token: Tensor, pieces: Pieces, dim: int) -> Tensor:
+    """One position may stand for all, as it would broadcast."""
+    shape, own = list(by_token.shape), pieces.own
+    shape[dim] = pieces.length
+    return padded(by_token.expand(shape).narrow(dim, own.start, len(own)), pieces.size, dim)
+
+
 def _enter_layers(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return (kwargs[_KEYWORD].apply(args[0]), *args[1:]), kwargs
 
@@ -150,12 +162,8 @@ def _fills_shards(call: Mapping[str, Any]) -> bool:
     return isinstance(cache, ContextParallelCache) and cache.group is not None and not cache.get_seq_length()
 
 
-def _has_a_cache(call: Mapping[str, Any]) -> bool:
-    return call.get("cache") is not None or call.get("past_key_values") is not None
-
-
 def _wants_a_cache(config: Any, kwargs: dict[str, Any]) -> bool:
-    if _has_a_cache(kwargs):
+    if has_a_cache(kwargs):
         return True
     if kwargs.get("use_cache") is not None:
         return kwargs["use_cache"]

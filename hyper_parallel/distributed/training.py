@@ -44,7 +44,7 @@ def train_step(
     if label_smoothing and not has_the_usual_loss(model):
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
     topology = state.topology
-    calls, labels = agreed_calls(model, state, [batches] if isinstance(batches, Mapping) else list(batches))
+    calls, labels = agreed_calls(model, state, batches)
     # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
     mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
     calls = [call | {"num_items_in_batch": mean_count} for call in calls]

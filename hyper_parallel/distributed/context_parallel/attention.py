@@ -44,6 +44,8 @@ def _attend(
             raise NotImplementedError(
                 f"attention under cp has no {name}, which {type(module).__name__} needs"
             )
+    if pieces and isinstance(attention_mask, Tensor):  # it may broadcast, and else must fit
+        attention_mask = attention_mask.expand(-1, -1, pieces.length, pieces.length)
     mask = attention_mask if isinstance(attention_mask, LazyMask) else GivenMask(attention_mask)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     if pieces is None:

@@ -132,8 +132,10 @@ def _round_trip(own: Tensor, group: ProcessGroup) -> Iterator[Tensor]:
     visitors = own
     for _ in range(group.size() - 1):
         arrival = _pass_on(visitors, group)
-        yield visitors
-        visitors = arrival()
+        try:
+            yield visitors
+        finally:  # a transfer that an error left behind would block the group
+            visitors = arrival()
     yield visitors
 
 

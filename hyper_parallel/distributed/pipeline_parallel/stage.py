@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.cuts import cut_evenly
 from hyper_parallel.distributed.anatomy import Anatomy
+from hyper_parallel.distributed.call_checks import require_fitting_inputs, tokens_of
 from hyper_parallel.distributed.pipeline_parallel.ties import TiedWeights
 from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
@@ -94,13 +95,14 @@ class Stage:
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         if inputs.get("input_ids") is not None:
             require_known_ids(inputs["input_ids"], self._vocab_size)
+        require_fitting_inputs(inputs)
         for name in _BY_LAYER:
             if self._is_asked(name, inputs):
                 raise NotImplementedError(f"{name} is not available under pp: a rank has only its own layers")
 
     def shapes(self, inputs: Mapping[str, Any]) -> tuple[torch.Size, torch.Size]:
         """Of what this stage receives, and of what it sends."""
-        tokens = inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"].shape[:2]
+        tokens = tokens_of(inputs).shape[:2]
         received, sent = (self._widths(edge, inputs) for edge in (self.layers.start, self.layers.stop))
         return torch.Size((*tokens, sum(received))), torch.Size((*tokens, sum(sent)))
 

@@ -128,6 +128,11 @@ def test_a_models_own_loss_gets_whole_logits(ranks):
     ranks(2).run(with_a_loss_of_ones_own)
 
 
+def failing_loader(first):
+    yield first
+    raise OSError("the disk is gone")
+
+
 def bad_batches(mesh):
     model, reference = beside(small_model(), mesh)
     good, is_odd_one = labelled("unmasked"), dist.get_rank() == 1
@@ -137,9 +142,21 @@ def bad_batches(mesh):
         (good | {"input_ids": good["input_ids"] + 1}, "input_ids holds 96"),
         (good | {"labels": good["labels"][:, 1:]}, "shape"),
         (good["input_ids"], "not a dict"),
+        (good | {"labels": good["labels"].float()}, "labels is torch.float32"),
+        (good | {"labels": good["labels"].byte()}, "labels is torch.uint8"),
+        (good | {"input_ids": good["input_ids"].float()}, "input_ids is torch.float32"),
+        (good | {"position_ids": good["input_ids"][:, :4]}, r"position_ids has shape \(4, 4\)"),
+        (good | {"attention_mask": torch.arange(28)[None]}, r"attention_mask has shape \(1, 28\)"),
+        (good | {"attention_mask": [[1] * 28] * 4}, "attention_mask is a list"),
+        (good | {"shift_labels": good["labels"][:, 1:]}, r"the labels have shape \(4, 27\)"),
+        (good | {"logits_to_keep": 2}, r"the logits will have \(4, 2\)"),
     ]:
         with pytest.raises(ValueError, match=rf"batches\[1\].*{words}"):
             train_step(model, [good, bad if is_odd_one else good])
+    with pytest.raises(ValueError, match="batches=None"):
+        train_step(model, None if is_odd_one else good)
+    with pytest.raises(OSError if is_odd_one else ValueError, match="the disk is gone"):
+        train_step(model, failing_loader(good) if is_odd_one else [good, good])
     with pytest.raises(ValueError, match="equally many" if mesh == "fsdp=2" else "batches differ"):
         train_step(model, [] if is_odd_one else [good])
     if mesh != "fsdp=2":
