@@ -22,17 +22,17 @@ def share_one_socket_thread() -> None:
     `new_group` passes gloo no options, and torch has no public name for them.
     """
     backend: Any = dist.ProcessGroupGloo
-    usual, first_options = backend.__init__, []
+    usual = backend.__init__
+    made_as_usual: list[Any] = []
 
     def init(self: Any, store: dist.Store, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
         match [*args, *kwargs.values()]:
-            case [timedelta() as timeout] if first_options:
-                options = backend._Options()
-                options._devices, options._threads = first_options[0]._devices, first_options[0]._threads
-                options._timeout = timeout
+            case [timedelta() as timeout] if made_as_usual:
+                options, first = backend._Options(), made_as_usual[0]
+                options._devices, options._threads, options._timeout = first._devices, first._threads, timeout
                 usual(self, store, rank, size, options)
             case _:
                 usual(self, store, rank, size, *args, **kwargs)
-                first_options.append(self.options)
+                made_as_usual.append(self.options)
 
     backend.__init__ = init
