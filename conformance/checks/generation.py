@@ -1,7 +1,10 @@
 """Greedy tokens and each step's logits, on left-padded prompts that end at different steps, in each mode."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
+
+from torch import Tensor
 
 from conformance.driving import decoding
 from conformance.driving.decoding import Decoded, Truth
@@ -27,28 +30,28 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
         or trial.case.mesh.size("tp") < trial.case.mesh.world_size
     )
     for name in names:
-        truths = _truths(trial, name)
+        calls = _by_shard(trial, name)
         for method, title in loops.items():
-            decoded = _judge(trial, method, truths, f"{title} on the {name} batch")
+            decoded = _judge(trial, method, calls, f"{title} on the {name} batch")
         facts[name] = [" ".join(map(str, row)) for row in decoded.tokens.tolist()]
-        for method, how in _cache_modes(trial, truths[0]).items() if goes_further else ():
-            _judge(trial, method, truths, f"hyper_parallel.generate {how}, on the {name} batch")
+        for method, how in _cache_modes(trial, calls[0].arguments).items() if goes_further else ():
+            _judge(trial, method, calls, f"hyper_parallel.generate {how}, on the {name} batch")
     for mode in (_UNCACHED, _ALONE) if goes_further and not subject.checkpoint else ():
         method, title = list(loops.items())[-1]
         with decoding.unless_declined(trial, f"generation {mode}"):
-            _judge(trial, method, _truths(trial, "prompts", mode), f"{title} {mode}")
+            _judge(trial, method, _by_shard(trial, "prompts", mode), f"{title} {mode}")
     if decoded.logits is None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
     # In a narrower dtype near-ties fall differently on each processor.
     return facts if subject.dtype == "float64" else None
 
 
-def _cache_modes(trial: Trial, truth: Truth) -> dict[str, str]:
+def _cache_modes(trial: Trial, arguments: dict[str, Any]) -> dict[str, str]:
     """The library's own. Each must give what the whole prompt does with a plain cache."""
     config = reference_config(trial.case.subject).get_text_config()
     has_cp = trial.case.mesh.size("cp") > 1
     modes = {"generate_with_a_sharded_cache": "with a context-parallel cache"} if has_cp else {}
-    if prefix_length(truth.arguments) > 0 and not getattr(config, "use_bidirectional_attention", False):
+    if prefix_length(arguments) > 0 and not getattr(config, "use_bidirectional_attention", False):
         modes["generate_after_a_prefix"] = "after a prefix"
         if has_cp:
             modes["generate_after_a_sharded_prefix"] = "after a prefix that is sharded by context"
@@ -58,7 +61,20 @@ def _cache_modes(trial: Trial, truth: Truth) -> dict[str, str]:
     return modes if trial.port_is_library else {}
 
 
-def _truths(trial: Trial, name: str, mode: str = "") -> list[Truth]:
+@dataclass
+class _Greedy:
+    """A data shard's call, and the reference's tokens for it."""
+
+    subject: Subject
+    arguments: dict[str, Any]
+    tokens: Tensor
+
+    @cached_property
+    def truth(self) -> Truth:
+        return decoding.follow(self.subject, self.arguments, self.tokens)
+
+
+def _by_shard(trial: Trial, name: str, mode: str = "") -> list[_Greedy]:
     subject = trial.case.subject
     return [
         remembered(
@@ -68,30 +84,35 @@ def _truths(trial: Trial, name: str, mode: str = "") -> list[Truth]:
     ]
 
 
-def _decode_reference(subject: Subject, name: str, mode: str, shard: int) -> Truth:
+def _decode_reference(subject: Subject, name: str, mode: str, shard: int) -> _Greedy:
     arguments = decoding.prompt_arguments(subject, name, shard)
+    model: Any = exact_reference(subject)
+
+    def new_tokens() -> Tensor:
+        return model.generate(**arguments).sequences[:, arguments["input_ids"].shape[1] :]
+
     if mode:
         arguments |= {"use_cache": mode != _UNCACHED, "max_new_tokens": 3}
         if mode == _ALONE:  # without its padding
             real = arguments["attention_mask"][0].bool()
             arguments |= {key: arguments[key][:1, real] for key in ("input_ids", "attention_mask")}
-        greedy = exact_reference(subject).generate(**arguments)  # type: ignore[operator]
-        return decoding.follow(subject, arguments, greedy.sequences[:, arguments["input_ids"].shape[1] :])
-    start = arguments["input_ids"].shape[1]
-    model: Any = exact_reference(subject)
-    unstopped = model.generate(**arguments).sequences[:, start:]
-    # Two rows end early. On every other data shard all do, while the other shards go on.
-    ends = unstopped[:, 2].tolist() if shard % 2 else [int(unstopped[0, 2]), int(unstopped[-1, 5])]
-    longest = set(unstopped[1].tolist()) if shard % 2 == 0 else set()
-    arguments["eos_token_id"] = sorted(set(ends) - longest) or None
-    tokens = model.generate(**arguments).sequences[:, start:]
-    del model
-    return decoding.follow(subject, arguments, tokens)
+    else:
+        unstopped = new_tokens()
+        # Two rows end early. On every other data shard all do, while the other shards go on.
+        ends = unstopped[:, 2].tolist() if shard % 2 else [int(unstopped[0, 2]), int(unstopped[-1, 5])]
+        longest = set(unstopped[1].tolist()) if shard % 2 == 0 else set()
+        arguments["eos_token_id"] = sorted(set(ends) - longest) or None
+    return _Greedy(subject, arguments, new_tokens())
 
 
-def _judge(trial: Trial, method: str, truths: list[Truth], during: str) -> Decoded:
-    arguments, routings = [truth.arguments for truth in truths], [truth.routing for truth in truths]
-    everywhere = trial.pool.run(decoding.decode_on_port, method, arguments, routings)
+def _judge(trial: Trial, method: str, calls: list[_Greedy], during: str) -> Decoded:
+    truths, everywhere = trial.run_beside(
+        lambda: [call.truth for call in calls],
+        lambda truths: [truth.routing for truth in truths],
+        decoding.decode_on_port,
+        method,
+        [call.arguments for call in calls],
+    )
     for shard, truth in enumerate(truths):
         by_rank = {rank: everywhere[rank] for rank in trial.ranks_of_shard(shard)}
         decoding.require_logit_shapes(by_rank, truth, during)

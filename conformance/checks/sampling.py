@@ -106,7 +106,7 @@ def _may_route_otherwise(trial: Trial, truth: Truth) -> bool:
 def _sample(method: str, arguments_by_shard: list[dict[str, Any]], seed: int) -> Decoded:
     # After the build, in which a port may have set one seed for all.
     torch.manual_seed(seed * dist.get_world_size() + dist.get_rank() + 1)
-    return decoding.decode_on_port(method, arguments_by_shard, [])
+    return decoding.decode_on_port(method, arguments_by_shard)
 
 
 def _first_problem(decoded: Decoded, truth: Truth) -> tuple[int, str] | None:

@@ -48,8 +48,13 @@ def run(trial: Trial, *, resume: bool = False) -> None:
         trial.notes.append("the port has no clip_gradients method, so its steps ran without clipping")
     schedule = remembered(subject, ("schedule", shards, clips), lambda: _schedule(subject, shards, clips))
     observe = partial(_on_reference, subject=subject, shards=shards, schedule=schedule)
-    expected = remembered(subject, (shards, schedule), lambda: expect(subject, observe))
-    results = trial.pool.run(_on_port, schedule, resume, expected.routing)
+    expected, results = trial.run_beside(
+        lambda: remembered(subject, (shards, schedule), lambda: expect(subject, observe)),
+        lambda truth: truth.routing,
+        _on_port,
+        schedule,
+        resume,
+    )
     during = "a run resumed from a checkpoint" if resume else "two optimizer steps"
 
     def compare_outputs(names: Iterable[Key]) -> None:
@@ -121,7 +126,7 @@ def _on_reference(model: nn.Module, subject: Subject, shards: int, schedule: _Sc
 
 
 def _on_port(
-    schedule: _Schedule, resume: bool, routing: Routing
+    schedule: _Schedule, resume: bool, routing: Routing | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The outputs, and how far each local tensor moved."""
     built, rows, seen = on_rank.built(), Rows.of_this_rank(), {}

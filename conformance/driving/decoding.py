@@ -96,10 +96,12 @@ def follow(subject: Subject, arguments: dict[str, Any], tokens: Tensor) -> Truth
     return Truth(arguments, tokens, live, expected.tensors["logits"], expected.routing)
 
 
-def decode_on_port(method: str, arguments_by_shard: list[dict[str, Any]], routings: list[Routing]) -> Decoded:
+def decode_on_port(
+    method: str, arguments_by_shard: list[dict[str, Any]], routings: list[Routing] | None = None
+) -> Decoded:
     built = on_rank.built()
     arguments, rank = on_device(arguments_by_shard[built.shard]), torch.distributed.get_rank()
-    with on_rank.following(routings[built.shard] if routings else Routing()):
+    with on_rank.following(routings[built.shard] if routings else None):
         result = getattr(built.port, method)(built.model.eval(), **arguments)
     prompts, sequences = arguments["input_ids"], whole(getattr(result, "sequences", result))
     if (
@@ -161,7 +163,7 @@ def locate_in_decoding(
     chunks = {"prefill_chunk_size": prefix_length(truth.arguments)} if "prefix" in method else {}
     replay = Replay(
         functools.partial(_forced, truth.arguments, truth.tokens[:, : step + 1], **chunks),
-        functools.partial(decode_on_port, method, shortened, []),
+        functools.partial(decode_on_port, method, shortened),
         rank,
     )
     return locate_forward(trial, replay, failure)

@@ -103,10 +103,10 @@ def shared_folder() -> Iterator[Path]:
         dist.barrier()
 
 
-def following(routing: Routing) -> contextlib.AbstractContextManager[None]:
+def following(routing: Routing | None) -> contextlib.AbstractContextManager[None]:
     """In float64 a right port meets no near-tie, and runs as it is."""
     dtype = getattr(torch, built().case.subject.dtype)
-    return contextlib.nullcontext() if dtype == torch.float64 else routing.following(dtype)
+    return contextlib.nullcontext() if dtype == torch.float64 or routing is None else routing.following(dtype)
 
 
 @functools.cache

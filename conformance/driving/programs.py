@@ -50,8 +50,8 @@ class Program:
 
 def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[Call]:
     """On the port that is built. With `holdings`, gradients are judged too. Returns rank 0's collectives."""
-    expected = _expect(trial.case.subject, trial.case.mesh.data_shards, program)
-    by_rank = trial.pool.run(_run_on_port, program, expected.routing)
+    on_reference = functools.partial(_expect, trial.case.subject, trial.case.mesh.data_shards, program)
+    expected, by_rank = trial.run_beside(on_reference, lambda truth: truth.routing, _run_on_port, program)
     collectives = trial.pool.journals()[0]
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
 
@@ -94,7 +94,7 @@ def replay_of(trial: Trial, program: Program, failure: Failure) -> Replay:
     return Replay(lambda reference: program.run(reference, rows), program.run_on_port, rank)
 
 
-def _run_on_port(program: Program, routing: Routing) -> dict[str, Tensor]:
+def _run_on_port(program: Program, routing: Routing | None) -> dict[str, Tensor]:
     with on_rank.following(routing):
         return program.run_on_port()
 

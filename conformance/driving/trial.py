@@ -1,14 +1,20 @@
 """A case in progress, in the judge's process."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from conformance.cases import Case
 from conformance.compare.bounds import Expected
 from conformance.driving import on_rank
+from conformance.driving.routing import Routing
 from conformance.findings import Skip
 from conformance.meshes import Mesh
 from conformance.ranks.pool import RankPool
+
+Truth = TypeVar("Truth")
+Result = TypeVar("Result")
 
 _IMPORT_SECONDS = 120
 
@@ -35,6 +41,24 @@ class Trial:
 
     def build_port(self) -> None:
         self.pool.run(on_rank.build, self.case)
+
+    def run_beside(
+        self,
+        on_reference: Callable[[], Truth],
+        routing_of: Callable[[Truth], Routing | list[Routing]],
+        on_port: Callable[..., Result],
+        *args: Any,
+    ) -> tuple[Truth, list[Result]]:
+        """`on_port` gets `args`, and then a routing to follow.
+
+        In float64 it needs none, and gets None. Then both sides run at once, unless the model is a real one.
+        """
+        truth = functools.cache(on_reference)
+        if self.case.subject.dtype == "float64" and not self.case.subject.checkpoint:
+            by_rank = self.pool.run(on_port, *args, None, meanwhile=truth)
+        else:
+            by_rank = self.pool.run(on_port, *args, routing_of(truth()))
+        return truth(), by_rank
 
     def ranks_of_shard(self, shard: int) -> list[int]:
         return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]

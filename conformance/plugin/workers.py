@@ -21,7 +21,7 @@ class ByReference(LoadScopeScheduling):
 
 
 def workers_for(config: pytest.Config, cores: int) -> int:
-    """Each worker keeps as many cores busy as its largest mesh has ranks. Its judge waits meanwhile."""
+    """A worker gets a core for each rank of its largest mesh. Its judge uses what waiting ranks leave."""
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return cores
     if hasattr(os, "sched_getaffinity"):

@@ -33,13 +33,19 @@ class RankPool:
         self._workers: list[Worker] = []
         self._output = ""
 
-    def run(self, function: Callable[..., Result], *args: Any, timeout: float | None = None) -> list[Result]:
-        """Calls `function(*args)` on every rank and returns the results by rank."""
+    def run(
+        self,
+        function: Callable[..., Result],
+        *args: Any,
+        timeout: float | None = None,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[Result]:
+        """Calls `function(*args)` on every rank, and `meanwhile` here. Returns the results by rank."""
         request = encode_request(function, args)
         try:
             if not self._workers:
                 self._start()
-            return self._exchange([request] * self.world_size, timeout or self.timeout)
+            return self._exchange([request] * self.world_size, timeout or self.timeout, meanwhile)
         except BaseException:
             self.close()
             raise
@@ -70,10 +76,14 @@ class RankPool:
         ]
         self._exchange(requests, _START_SECONDS)
 
-    def _exchange(self, requests: list[bytes], timeout: float) -> list[Any]:
+    def _exchange(
+        self, requests: list[bytes], timeout: float, meanwhile: Callable[[], object] | None = None
+    ) -> list[Any]:
         for worker, request in zip(self._workers, requests, strict=True):
             worker.clear_journal()
             worker.send(request)
+        if meanwhile:
+            meanwhile()
         replies = self._await_replies(timeout)
         disagreement = find_disagreement(self.journals())
         values = [reply.value for _, reply in sorted(replies.items()) if isinstance(reply, Returned)]

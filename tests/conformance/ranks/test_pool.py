@@ -218,3 +218,23 @@ def outlives_a_destroyed_group():
 
 def test_a_destroyed_group_leaves_the_socket_thread_to_the_others(pool):
     assert pool.run(outlives_a_destroyed_group) == [3, 3, 3]
+
+
+def waits_for(path):
+    while not path.exists():
+        time.sleep(0.01)
+    return sum_of_ranks()
+
+
+def test_the_owner_works_while_the_ranks_do_and_its_time_is_no_hang(pool, tmp_path):
+    def slowly_touch():
+        time.sleep(2.5)  # longer than the pool's timeout
+        (tmp_path / "go").touch()
+
+    assert pool.run(waits_for, tmp_path / "go", meanwhile=slowly_touch) == [3, 3, 3]
+
+
+def test_the_owners_error_leaves_no_reply_for_the_next_call(pool):
+    with pytest.raises(KeyError, match="planted"):
+        pool.run(dist.get_rank, meanwhile=raises)
+    assert pool.run(sum_of_ranks) == [3, 3, 3]
