@@ -118,14 +118,19 @@ def spawn_plain_ranks(rounds: int) -> float:
 
 
 def one_case(arguments: argparse.Namespace) -> None:
-    fresh = statistics.median(timed(spawn_plain_ranks, 1) for _ in range(arguments.repeats))
-    persistent = spawn_plain_ranks(21)
-    print(f"a plain comparison: {fresh:.2f} s on fresh ranks, {persistent:.3f} s on persistent ones")
+    persistent, spawns = spawn_plain_ranks(21), []
     seconds: dict[str, list[float]] = {}
     with warm_judge() as judge:
         # Each variant once, as in a run: a repeated case would find its reference's results ready.
-        for case in qwen3_cases(judge, f"{TRAINING},generation"):
+        cases = qwen3_cases(judge, f"{TRAINING},generation")
+        for number, case in enumerate(cases):
+            if number * arguments.repeats >= len(spawns) * len(
+                cases
+            ):  # in turns, as a machine's speed drifts
+                spawns.append(timed(spawn_plain_ranks, 1))
             seconds.setdefault(case.check, []).append(timed(require_pass, judge, case))
+    fresh = statistics.median(spawns)
+    print(f"a plain comparison: {fresh:.2f} s on fresh ranks, {persistent:.3f} s on persistent ones")
     for check, own in {**seconds, "any of them": list(itertools.chain(*seconds.values()))}.items():
         mean = statistics.mean(own)
         print(

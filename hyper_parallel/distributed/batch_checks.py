@@ -22,7 +22,7 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise ValueError(f"batches={batches!r} is no dict of the model's arguments, nor several")
         calls, labels = [], 0
-        for number, batch in enumerate([batches] if isinstance(batches, Mapping) else batches):
+        for number, batch in enumerate([batches] if isinstance(batches, Mapping) else list(batches)):
             try:
                 call, count = _checked_call(model, state, batch)
             except ValueError as error:

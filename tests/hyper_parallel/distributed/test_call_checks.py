@@ -19,6 +19,7 @@ MASKS = [(2, 4), (2, 8), (1, 7), (3, 7), (2, 7), (2, 1, 1, 7), (2, 1, 7, 8), (2,
 def odd_inputs():
     for rows, length in POSITIONS:
         yield f"positions {rows, length}", {"position_ids": torch.arange(3, 3 + length).repeat(rows, 1)}
+    yield "positions without rows", {"position_ids": torch.arange(7)}
     for shape in MASKS:
         for is_shown in (True, False):
             mask = torch.ones(shape, dtype=torch.bool)
