@@ -123,10 +123,10 @@ def one_case(arguments: argparse.Namespace) -> None:
     with warm_judge() as judge:
         # Each variant once, as in a run: a repeated case would find its reference's results ready.
         cases = qwen3_cases(judge, f"{TRAINING},generation")
+        # The sides take turns, since a machine's speed drifts.
+        turn = -(-len(cases) // arguments.repeats)
         for number, case in enumerate(cases):
-            if number * arguments.repeats >= len(spawns) * len(
-                cases
-            ):  # in turns, as a machine's speed drifts
+            if number % turn == 0:
                 spawns.append(timed(spawn_plain_ranks, 1))
             seconds.setdefault(case.check, []).append(timed(require_pass, judge, case))
     fresh = statistics.median(spawns)
