@@ -36,6 +36,9 @@ class Box:
     def along(self, dim: int, kept: range) -> "Box":
         return Box((*self.ranges[:dim], kept, *self.ranges[dim + 1 :]))
 
+    def transposed(self, first: int, second: int) -> "Box":
+        return self.along(first, self.ranges[second]).along(second, self.ranges[first])
+
     def overlap(self, other: "Box") -> "Box":
         pairs = zip(self.ranges, other.ranges, strict=True)
         return Box(tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))

@@ -70,7 +70,7 @@ def tensors_in(path: Path) -> dict[str, Stored] | None:
     """None if the file has a dtype of quantized weights."""
     size = path.stat().st_size
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             start = 8 + int.from_bytes(file.read(8), "little")
             if start > size:
                 raise ValueError("it ends before its header does")

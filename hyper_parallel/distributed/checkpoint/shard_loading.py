@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.cuts import chunk_ranges
+from hyper_parallel.distributed.checkpoint.boxes import Box
 from hyper_parallel.distributed.checkpoint.pretrained_files import stored_tensors
 from hyper_parallel.distributed.checkpoint.transformers_internals import (
     Source,
@@ -49,8 +50,10 @@ class EmptyModel:
     def ties_hold(self, rank: int, ranks: int) -> bool:
         """Compares this rank's share of the rows. transformers unties a pair that differs."""
         for first, second in self.stored_twice:
-            rows = first.box.along(0, chunk_ranges(first.box.shape[0], ranks)[rank])
-            if first.stored.dtype != second.stored.dtype or not first.stored.equals(second.stored, rows):
+            shape = first.stored.shape
+            rows = Box.whole(shape).along(0, chunk_ranges(shape[0], ranks)[rank])
+            alike = (first.stored.dtype, first.swapped) == (second.stored.dtype, second.swapped)
+            if not alike or not first.stored.equals(second.stored, rows):
                 return False
         return True
 
@@ -63,9 +66,7 @@ class EmptyModel:
             for stored_name, part in weights.parts(name, filled):
                 for source in self.sources[stored_name]:
                     if (shared := source.box.overlap(part.box)).size:
-                        source.stored.read_into(
-                            shared.within(part.box).of(part.values), shared.within(source.box)
-                        )
+                        source.read_into(shared.within(part.box).of(part.values), shared)
             if isinstance(weight, nn.Parameter):
                 filled = nn.Parameter(filled, requires_grad=weight.requires_grad)
             # The object stays, since ties and `fully_shard` refer to it.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,16 +14,24 @@ from hyper_parallel.distributed.checkpoint.safetensors_files import Stored
 
 @dataclass(frozen=True)
 class Source:
-    """A stored tensor, and the box of a weight that it fills."""
+    """A stored tensor, and the box of a weight that it fills once the dimensions `swapped` change places."""
 
     stored: Stored
     box: Box
+    swapped: tuple[int, int] | None = None
+
+    def read_into(self, target: torch.Tensor, box: Box) -> None:
+        """`box` is of the weight."""
+        box = box.within(self.box)
+        if self.swapped:
+            target, box = target.transpose(*self.swapped), box.transposed(*self.swapped)
+        self.stored.read_into(target, box)
 
 
 def find_sources(
     model: Any, stored: Mapping[str, Stored], key_mapping: dict[str, str] | None
 ) -> dict[str, list[Source]] | None:
-    """By the model's names. None if transformers would do more than rename, stack and join tensors."""
+    """By the model's names. None if transformers would do more than rename, transpose, stack and join."""
     # Here, since they import all of transformers' modeling code.
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -49,13 +58,25 @@ def find_sources(
             operations: list[Any] = converter.operations
             kinds = [type(operation) for operation in operations]
             stacks = [loading.MergeModulelist]
-            if kinds not in (stacks, [*stacks, loading.Concatenate]) or operations[0].dim != 0:
+            lists = [by_source[each] for each in converter.source_patterns]
+            if kinds == [loading.Transpose]:
+                sources[name] = [_transposed(each, operations[0], weights[name]) for each in chain(*lists)]
+            elif kinds in (stacks, [*stacks, loading.Concatenate]) and operations[0].dim == 0:
+                sources[name] = _stacked(lists, operations[-1].dim % weights[name].ndim)
+            else:
                 return None
-            joined = operations[-1].dim % weights[name].ndim
-            sources[name] = _stacked([by_source[each] for each in converter.source_patterns], joined)
         if not _tile(sources[name], Box.whole(weights[name].shape)):
             return None
     return sources
+
+
+def _transposed(stored: Stored, operation: Any, weight: torch.Tensor) -> Source:
+    box = Box.whole(stored.shape)
+    # A tensor with other dimensions than its weight's is left for `_tile` to refuse.
+    if len(stored.shape) != weight.ndim or (operation.check_dims and stored.shape == weight.shape):
+        return Source(stored, box)
+    swapped = operation.dim0 % weight.ndim, operation.dim1 % weight.ndim
+    return Source(stored, box.transposed(*swapped), swapped)
 
 
 def _stacked(lists: list[list[Stored]], dim: int) -> list[Source]:

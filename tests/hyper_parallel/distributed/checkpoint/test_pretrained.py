@@ -74,6 +74,12 @@ def with_head(factor):
     return lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"] * factor}
 
 
+def with_experts_transposed(weights):
+    experts = {key: tensor.mT.contiguous() for key, tensor in weights.items() if ".experts." in key}
+    assert any(tensor.shape != weights[key].shape for key, tensor in experts.items())
+    return weights | experts
+
+
 def renamed(old, new):
     return lambda weights: {key.replace(old, new): tensor for key, tensor in weights.items()}
 
@@ -99,6 +105,14 @@ def test_folders_as_others_write_them(ranks, tmp_path, change, options, by_shard
 def test_fused_experts_in_a_subfolder_with_a_variant(ranks, tmp_path):
     whole_model("qwen2_moe").save_pretrained(tmp_path / "in", save_original_format=False, variant="v")
     ranks(2).run(compare_with_a_whole_load, tmp_path, "tp=2", {"subfolder": "in", "variant": "v", **EAGER})
+
+
+@pytest.mark.parametrize("mesh", ["fsdp=2,tp=2", "tp=4 ep=2"])
+@pytest.mark.parametrize("transposed", [True, False])
+def test_experts_stored_either_way_round(ranks, tmp_path, mesh, transposed):
+    whole_model("qwen3_vl_moe").save_pretrained(tmp_path, save_original_format=False)
+    rewrite(tmp_path, with_experts_transposed if transposed else dict)
+    ranks(4).run(compare_with_a_whole_load, tmp_path, mesh, EAGER)
 
 
 def test_a_bin_file_is_loaded_whole(ranks, tmp_path):
