@@ -45,7 +45,9 @@ class LibraryPort(Port):
         return "tp=2" if "tp=3" in mesh else "tp=3"
 
     def checkpoint_promises(self) -> Collection[str]:
-        return "detects_damage", "survives_a_kill"
+        """A user's recipe or loader may need the whole weights."""
+        is_ours = self._recipe is None and type(self).build_from_folder is LibraryPort.build_from_folder
+        return ["detects_damage", "survives_a_kill", *(["reads_own_shards"] if is_ours else [])]
 
     def build_from_folder(self, folder: Path, mesh: DeviceMesh, **options: Any) -> nn.Module:
         if type(self).build is not LibraryPort.build:

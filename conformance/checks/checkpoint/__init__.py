@@ -1,7 +1,7 @@
 """What a port writes to disk and reads back. Each part runs where the port has the methods for it."""
 
 from conformance.checks import step
-from conformance.checks.checkpoint import folders, halving, mishaps, other_mesh
+from conformance.checks.checkpoint import folders, halving, mishaps, other_mesh, promises, reading
 from conformance.driving.trial import Trial
 from conformance.findings import Skip
 
@@ -21,25 +21,28 @@ def run(trial: Trial) -> None:
     if trains:
         step.run(trial, resume=True)
     goes_further = resumes and bool(trial.hooks & _FOR_CHECKPOINTS)
+    asks = is_first and "checkpoint_promises" in trial.hooks
+    promised = promises.made_in(trial) if asks else set()
     if goes_further or trial.hooks & _FOR_FOLDERS:
         trial.pool.run(halving.start, trial.case)
-        if "build_from_folder" in trial.hooks:
-            folders.judge_building(trial)
+        was_built = "build_from_folder" in trial.hooks and folders.judge_building(trial)
+        if was_built and promises.READS_OWN_SHARDS in promised:
+            reading.judge(trial)
         trial.pool.run(halving.step, True)
         if "export_to_folder" in trial.hooks:
             folders.judge_export(trial)
     if goes_further:
-        _judge_saving(trial, mishaps.promises_of(trial) if is_first else set(), was_resumed=trains)
+        _judge_saving(trial, promised, was_resumed=trains)
 
 
-def _judge_saving(trial: Trial, promises: set[str], *, was_resumed: bool) -> None:
+def _judge_saving(trial: Trial, promised: set[str], *, was_resumed: bool) -> None:
     """One checkpoint serves all these parts, so the one that destroys it comes last."""
     with halving.new_folder() as folder:
         trial.pool.run(halving.save, folder)
-        if mishaps.SURVIVES_A_KILL in promises:
+        if promises.SURVIVES_A_KILL in promised:
             mishaps.judge_kill(trial, folder)
         travelled = "mesh_to_resume_on" in trial.hooks and other_mesh.judge_round_trip(trial, folder)
         if not travelled and not was_resumed:
             step.run(trial, resume=True)
-        if mishaps.DETECTS_DAMAGE in promises:
+        if promises.DETECTS_DAMAGE in promised:
             mishaps.judge_damage(trial, folder)

@@ -19,10 +19,10 @@ from conformance.findings import Failure, Refusal
 from conformance.ports.loading import call_builder
 
 
-def judge_building(trial: Trial) -> None:
-    """At the start. Every rank must hold what `build` gave it."""
+def judge_building(trial: Trial) -> bool:
+    """At the start. Every rank must hold what `build` gave it. False if nothing was built."""
     if (reference := _reference(trial)) is None:
-        return
+        return False
     with halving.new_folder() as folder:
         reference.save_pretrained(folder)
         with halving.explained("while building from a folder"):
@@ -31,6 +31,14 @@ def judge_building(trial: Trial) -> None:
         f"the port refused to build from a folder: {refusal}" for _, refusal in results if refusal
     ]
     halving.require_none([names for names, _ in results], "in the model that build_from_folder gave")
+    return not any(refusal for _, refusal in results)
+
+
+def built_from(case: Case, folder: Path) -> on_rank.Built:
+    """On a rank, beside the port that it has built."""
+    port, mesh = on_rank.built().port, on_rank.device_mesh(case.mesh.axes)
+    model = call_builder(port.build_from_folder, folder, mesh, dict(case.mesh.options))
+    return on_rank.Built(case, port, model, on_rank.built().names)
 
 
 def judge_export(trial: Trial) -> None:
@@ -55,12 +63,11 @@ def _reference(trial: Trial) -> Any:
 
 def _differences_from_folder(case: Case, folder: Path) -> tuple[list[str], Refusal | None]:
     """A refusal is returned, since raising it would end the ranks and the later parts with them."""
-    port, mesh = on_rank.built().port, on_rank.device_mesh(case.mesh.axes)
     try:
-        model = call_builder(port.build_from_folder, folder, mesh, dict(case.mesh.options))
+        built = built_from(case, folder)
     except Refusal as refusal:
         return [], refusal
-    return halving.differences(0, on_rank.Built(case, port, model, on_rank.built().names)), None
+    return halving.differences(0, built), None
 
 
 def _export(folder: Path) -> None:

@@ -5,25 +5,9 @@ import resource
 import signal
 from pathlib import Path
 
-from conformance.cases import Case
 from conformance.checks.checkpoint import halving
 from conformance.driving.trial import Trial
 from conformance.findings import Failure, name_ranks
-from conformance.ports.loading import load_port
-
-DETECTS_DAMAGE, SURVIVES_A_KILL = _PROMISES = "detects_damage", "survives_a_kill"
-
-
-def promises_of(trial: Trial) -> set[str]:
-    promises = trial.pool.run(_ask, trial.case)[0]
-    if unknown := sorted(promises.difference(_PROMISES)):
-        message = f"checkpoint_promises returned {unknown}; the promises are {' and '.join(_PROMISES)}"
-        raise Failure("structure", "checkpoint_promises", range(trial.pool.world_size), message)
-    return promises
-
-
-def _ask(case: Case) -> set[str]:
-    return set(load_port(case.port).checkpoint_promises())
 
 
 def _largest_file(trial: Trial, folder: Path) -> Path:

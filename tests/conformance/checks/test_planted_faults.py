@@ -67,6 +67,8 @@ def test_findings_name_the_likely_cause(findings, name, words):
         ("StartsAfreshWithoutTheFile", "state.pt is missing"),
         ("OnlyOneRankSeesTheDamage", "is truncated"),
         ("ClearsTheWeightsBeforeItReads", "must change nothing"),
+        ("MapsTheWholeFolder", "seems to map the files"),
+        ("OneRankReadsTheWholeFolder", "more than its own shards on rank 1\n"),
     ],
 )
 def test_checkpoint_findings_name_the_part_of_the_check(findings, name, words):
