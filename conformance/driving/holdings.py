@@ -24,6 +24,11 @@ class Holdings:
     by_rank: list[dict[str, LocalTensor]]
     pieces: dict[str, list[Piece]]
 
+    def count_on(self, rank: int) -> int:
+        """Of the reference's elements, each once."""
+        own = ([each.reference_index for each in held if each.rank == rank] for held in self.pieces.values())
+        return sum(len(torch.cat(indices).unique()) for indices in own if indices)
+
     def require_no_strangers(self, gradients: list[dict[str, Tensor | None]]) -> None:
         """A parameter that holds nothing of the reference, yet learns, makes this another model."""
         mapped = {piece.local_name for pieces in self.pieces.values() for piece in pieces}

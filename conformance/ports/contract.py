@@ -84,7 +84,7 @@ class Port:
 
         "detects_damage": with a file truncated or missing, `load` raises on every rank and changes nothing.
         "survives_a_kill": `save` may get a folder with a checkpoint, which still loads if the save is killed.
-        "reads_own_shards": `build_from_folder` reads only the weights that the rank keeps, and maps no file.
+        "reads_own_shards": `build_from_folder`'s read calls take in the weights that the rank keeps, no more.
         """
         return ()
 

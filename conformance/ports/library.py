@@ -46,7 +46,7 @@ class LibraryPort(Port):
 
     def checkpoint_promises(self) -> Collection[str]:
         """A user's recipe or loader may need the whole weights."""
-        is_ours = self._recipe is None and type(self).build_from_folder is LibraryPort.build_from_folder
+        is_ours = self._recipe is None and self.build_from_folder.__module__.startswith(f"{__package__}.")
         return ["detects_damage", "survives_a_kill", *(["reads_own_shards"] if is_ours else [])]
 
     def build_from_folder(self, folder: Path, mesh: DeviceMesh, **options: Any) -> nn.Module:

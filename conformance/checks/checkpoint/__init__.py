@@ -23,16 +23,17 @@ def run(trial: Trial) -> None:
     goes_further = resumes and bool(trial.hooks & _FOR_CHECKPOINTS)
     asks = is_first and "checkpoint_promises" in trial.hooks
     promised = promises.made_in(trial) if asks else set()
+    was_built = False
     if goes_further or trial.hooks & _FOR_FOLDERS:
         trial.pool.run(halving.start, trial.case)
         was_built = "build_from_folder" in trial.hooks and folders.judge_building(trial)
-        if was_built and promises.READS_OWN_SHARDS in promised:
-            reading.judge(trial)
         trial.pool.run(halving.step, True)
         if "export_to_folder" in trial.hooks:
             folders.judge_export(trial)
     if goes_further:
         _judge_saving(trial, promised, was_resumed=trains)
+    if was_built and promises.READS_OWN_SHARDS in promised:
+        reading.judge(trial)  # last, since it builds the port anew, and a refusal in it ends the ranks
 
 
 def _judge_saving(trial: Trial, promised: set[str], *, was_resumed: bool) -> None:

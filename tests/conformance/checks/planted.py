@@ -14,6 +14,7 @@ CORRECT = {
     TP: [
         "manual_tp:ManualTP",
         "checkpoints:WholeTensors",
+        "checkpoints:ReadsItsShards",
         "fused_tp:FusedTP",
         "fused_tp:FoldsAFactorIntoTheWeights",
         "sequence_tp:SequenceTP",
@@ -71,8 +72,8 @@ FAULTY = {
         "checkpoints:StartsAfreshWithoutTheFile": ("base", "checkpoint", "load"),
         "checkpoints:ClearsTheWeightsBeforeItReads": ("base", "checkpoint", "embed_tokens"),
         "checkpoints:MisspellsAPromise": ("base", "checkpoint", "checkpoint_promises"),
-        "checkpoints:MapsTheWholeFolder": ("base", "checkpoint", "build_from_folder"),
         "checkpoints:OneRankReadsTheWholeFolder": ("base", "checkpoint", "build_from_folder"),
+        "checkpoints:OneRankMapsTheWholeFolder": ("base", "checkpoint", "build_from_folder"),
         "checkpoints:CannotSaveTwice": ("base", "checkpoint", "checkpoints.py"),
         "checkpoints:OnlyOneRankSeesTheDamage": ("base", "checkpoint", "load"),
         "faulty_tp:SkipsTheMlpSum": ("base", "forward", "layers.0.mlp.down_proj"),

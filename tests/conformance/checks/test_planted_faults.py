@@ -67,7 +67,7 @@ def test_findings_name_the_likely_cause(findings, name, words):
         ("StartsAfreshWithoutTheFile", "state.pt is missing"),
         ("OnlyOneRankSeesTheDamage", "is truncated"),
         ("ClearsTheWeightsBeforeItReads", "must change nothing"),
-        ("MapsTheWholeFolder", "seems to map the files"),
+        ("OneRankMapsTheWholeFolder", "did not read on rank 1\n"),
         ("OneRankReadsTheWholeFolder", "more than its own shards on rank 1\n"),
     ],
 )
