@@ -26,8 +26,9 @@ class CoverageRun:
         (self._folder / "settings.ini").write_text("\n".join(lines).replace("$", "$$"), "utf-8")
 
     def variables(self) -> dict[str, str | None]:
-        """With these, coverage.py starts by itself in a new Python process. An outer run's would win."""
-        return {"COVERAGE_PROCESS_START": str(self._folder / "settings.ini"), "COVERAGE_PROCESS_CONFIG": None}
+        """With these, coverage.py starts by itself in a new Python process, and with our settings."""
+        overriding = dict.fromkeys(("COVERAGE_PROCESS_CONFIG", "COVERAGE_FILE"))
+        return {"COVERAGE_PROCESS_START": str(self._folder / "settings.ini"), **overriding}
 
     def write(self) -> dict[str, Any]:
         parts = []

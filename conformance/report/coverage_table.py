@@ -1,5 +1,6 @@
 """Coverage by module and package: of the conformance run, of the unit tests, and of both together."""
 
+import atexit
 import contextlib
 import math
 from collections import Counter
@@ -66,6 +67,9 @@ def write_coverage(plan: CoveragePlan, in_run: Lines) -> dict[str, Any]:
         runs["unit"] = read_lines([plan.unit_data], plan.unit_data.parent)
     runs["both"] = merged(runs.values())
     files = [str(path) for path in plan.files()]
+    # A new Coverage stops an outer run that follows subprocesses from saving this one's lines at exit.
+    if outer := getattr(coverage.process_startup, "coverage", None):
+        atexit.register(outer.save)
     # A project's own settings, such as `omit`, must not take a module from under its floor unseen.
     measured = coverage.Coverage(data_file=None, config_file=False)
     measured.get_data().add_lines({file: runs["both"].get(file, set()) for file in files})

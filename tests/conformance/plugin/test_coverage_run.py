@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.plugin.coverage_run import CoverageRun
-from conformance.report.coverage_table import CoveragePlan, coverage_lines, under_floors
+from conformance.report.coverage_table import CoveragePlan, coverage_lines, read_lines, under_floors
 from tests.running import environment
 
 BRANCHES = """\
@@ -18,6 +18,12 @@ elif sys.argv[1] == "b":
     taken = "b"
 else:
     taken = "neither"
+"""
+WRITES_A_REPORT = """\
+from pathlib import Path
+from conformance.report.coverage_table import CoveragePlan, write_coverage
+write_coverage(CoveragePlan(Path("out"), {"mine": Path(__file__)}, None, {}), {})
+print("written")
 """
 
 
@@ -63,3 +69,19 @@ def test_a_source_that_is_no_python_is_named(measure, tmp_path):
     (tmp_path / "mine/broken.py").write_text("def (")
     with pytest.raises(ValueError, match=r"broken\.py"):
         measure("a", {})
+
+
+def test_the_users_name_for_the_data_file_does_not_draw_the_data_away(measure, tmp_path, monkeypatch):
+    monkeypatch.setenv("COVERAGE_FILE", str(tmp_path / "users"))
+    assert measure("ab", {})["modules"][0]["conformance"] == 83.3
+    assert not list(tmp_path.glob("users*"))
+
+
+def test_an_outer_run_keeps_the_lines_of_a_process_that_writes_the_report(tmp_path):
+    script = tmp_path.resolve() / "script.py"
+    script.write_text(WRITES_A_REPORT)
+    (tmp_path / "outer.ini").write_text("[run]\ninclude = script.py")
+    variables = {name: value for name, value in environment().items() if not name.startswith("COVERAGE_")}
+    variables["COVERAGE_PROCESS_START"] = "outer.ini"
+    subprocess.run([sys.executable, script], cwd=tmp_path, env=variables, check=True)
+    assert read_lines(tmp_path.glob(".coverage*"), tmp_path) == {str(script): {1, 2, 3, 4}}
