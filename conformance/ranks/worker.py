@@ -160,7 +160,13 @@ def _answer(request: bytes) -> bytes:
         if verdict is None:
             traceback.print_exc()
         summary = "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_LIMIT]
-        frames = traceback.extract_tb(error.__traceback__)
+        # Made anew, since from Python 3.13 on they hold code objects, which don't pickle.
+        frames = traceback.StackSummary.from_list(
+            [
+                (at.filename, at.lineno or 0, at.name, at.line)
+                for at in traceback.extract_tb(error.__traceback__)
+            ]
+        )
         return pickle.dumps(Raised(raised_at, summary, frames, verdict, whereabouts.current()))
 
 
