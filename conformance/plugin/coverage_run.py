@@ -19,7 +19,8 @@ class CoverageRun:
             "[run]",
             f"data_file = {self._folder / 'data'}",
             "parallel = true",
-            "disable_warnings = no-data-collected",
+            "core = sysmon",  # much the cheapest; Python 3.11 lacks it, and gets the usual one
+            "disable_warnings = no-data-collected, no-sysmon",
             "include =",
             *(f"    {pattern}" for pattern in patterns),
         ]
