@@ -29,10 +29,11 @@ class Piece:
     reference_index: Tensor
 
     def of_local(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten()[self.local_mask]
+        is_all = tensor.numel() == len(self.local_mask) == len(self.reference_index)
+        return tensor.flatten() if is_all else tensor.flatten()[self.local_mask]
 
     def of_reference(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten()[self.reference_index]
+        return tensor.flatten().index_select(0, self.reference_index)
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class Numbering:
         start = 0
         for weight in weights.values():
             numbers = torch.arange(start, start + weight.numel()).view(weight.shape)
-            weight.copy_(numbers // self._base**place % self._base + 1)
             start += weight.numel()
+            is_one_digit = place == 0 and start <= self._base
+            weight.copy_((numbers if is_one_digit else numbers // self._base**place % self._base) + 1)
 
     def read(self, digits: Sequence[Tensor]) -> Tensor:
         """A flat tensor of each element's number, or UNKNOWN."""
@@ -78,22 +80,31 @@ def find_pieces(
     rounded: bool = False,
 ) -> Iterator[Piece]:
     """The pieces of one local tensor. An element counts only if its real value is the reference's too."""
-    if not (numbers != UNKNOWN).any():
+    if not numbers.numel():
         return
-    lowest, highest = int(numbers[numbers != UNKNOWN].min()), int(numbers.max())
+    lowest, highest = map(int, numbers.aminmax())
+    # The usual case is quick: a tensor with no padding, all of it from one weight, and right.
+    is_padded = lowest == UNKNOWN
+    if is_padded:
+        lowest = int(numbers.masked_fill(numbers == UNKNOWN, highest).min())
     stops = accumulate(weight.numel() for weight in reference.values())
     for (reference_name, weight), stop in zip(reference.items(), stops, strict=True):
         start = stop - weight.numel()
         if stop <= lowest or start > highest:
             continue
-        mask = (numbers >= start) & (numbers < stop)
-        index = numbers[mask] - start
-        found, wanted = values.flatten()[mask], weight.detach().flatten()[index]
+        if is_padded or lowest < start or highest >= stop:
+            mask = (numbers >= start) & (numbers < stop)
+            index, found = numbers[mask] - start, values.flatten()[mask]
+        else:
+            mask = torch.ones_like(numbers, dtype=torch.bool)
+            index, found = numbers - start, values.flatten()
+        wanted = weight.detach().flatten().index_select(0, index)
         slack = 4 * torch.finfo(weight.dtype).eps
         same = (found - wanted).abs() <= slack * wanted.abs() if rounded else found == wanted
-        mask[mask.clone()] = same
-        if same.any():
-            yield Piece(rank, name, mask, reference_name, index[same].int())
+        if not same.all():
+            mask[mask.clone()], index = same, index[same]
+        if len(index):
+            yield Piece(rank, name, mask, reference_name, index.int())
 
 
 def in_short(pieces: Sequence[Piece], shape: torch.Size) -> str:

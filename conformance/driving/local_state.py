@@ -82,12 +82,14 @@ def at_rest(model: nn.Module) -> nn.Module:
     return model
 
 
+@torch.no_grad()
 def _local_part(tensor: Tensor, like: Tensor) -> Tensor:
-    tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         wanted = like.placements if isinstance(like, DTensor) else tensor.placements
         placements = [Replicate() if placement.is_partial() else placement for placement in wanted]
-        tensor = tensor.redistribute(placements=placements).to_local()
+        # On several axes, equal placements may still cut in different orders.
+        is_in_place = len(placements) == 1 and tuple(placements) == tensor.placements
+        tensor = (tensor if is_in_place else tensor.redistribute(placements=placements)).to_local()
     return plain_copy(tensor)
 
 

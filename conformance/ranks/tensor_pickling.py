@@ -1,5 +1,6 @@
 """Tensors cross between the judge and the ranks as plain bytes, which is faster than torch's own pickling."""
 
+import pickle
 from typing import Any
 
 import torch
@@ -19,8 +20,12 @@ def _reduce(tensor: torch.Tensor) -> Any:
         return tensor.__reduce_ex__(2)
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor)
-    return _rebuild, (flat.view(torch.uint8).numpy().tobytes(), tensor.dtype, tuple(tensor.shape))
+    return _rebuild, (
+        pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
+        tensor.dtype,
+        tuple(tensor.shape),
+    )
 
 
-def _rebuild(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype).view(shape).clone()  # into torch's own alignment
+def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()  # into torch's own alignment

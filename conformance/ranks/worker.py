@@ -140,7 +140,7 @@ def encode_request(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes
 
 
 def _encoded(message: Any) -> bytes:
-    pickler = pickle.Pickler(written := io.BytesIO())
+    pickler = pickle.Pickler(written := io.BytesIO(), protocol=5)
     pickler.dispatch_table = copyreg.dispatch_table | REDUCERS
     pickler.dump(message)
     return written.getvalue()

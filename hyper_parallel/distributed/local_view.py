@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.core.collectives import scale_gradient, sum_over_group
-from hyper_parallel.core.direct import is_direct
 from hyper_parallel.core.shard.dtensors import shard_of, with_shard
 
 _ATTRIBUTE = "_hyper_parallel_view"
@@ -165,9 +164,9 @@ def _sum_together(weights: list[Any]) -> None:
 
 def _sum_if_partial(gradient: DTensor) -> DTensor:
     """Runs once a backward pass, however often the parameter was used."""
-    part, group = shard_of(gradient), gradient.device_mesh.get_group()
-    if is_direct(part, group) and not gradient.requires_grad and gradient.placements == (Partial(),):
-        return with_shard(gradient, sum_over_group(part, group), (Replicate(),))
+    if not gradient.requires_grad and gradient.placements == (Partial(),):
+        total = sum_over_group(shard_of(gradient), gradient.device_mesh.get_group())
+        return with_shard(gradient, total, (Replicate(),))
     return gradient.redistribute(placements=[Replicate()])
 
 
