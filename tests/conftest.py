@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from conformance.ranks.launcher import Server
 from conformance.ranks.pool import RankPool
+
+# Before any test imports torch. Its threads would spin on cores that another worker's ranks have taken.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 PRELOAD = ["conformance.ranks.group", "torch.distributed.tensor", "transformers.models.qwen3.modeling_qwen3"]
 

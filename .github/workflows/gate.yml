@@ -18,7 +18,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, gate]
+        include:
+          - {environment: lint, python: "3.11"}
+          - {environment: gate, python: "3.11"}
+          - {environment: gate, python: "3.13"}
     env:
       # torch's CPU build, which is gigabytes smaller.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -26,7 +29,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: |
             pyproject.toml
@@ -36,7 +39,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() && matrix.environment == 'gate' }}
         with:
-          name: reports
+          name: reports-${{ matrix.python }}
           path: |
             reports/gate
             reports/coverage

@@ -23,15 +23,6 @@ port = LibraryPort()
 """
 
 
-def test_every_rule_passes_on_2_and_4_ranks_and_matches_its_snapshot():
-    run = run_pytest("--hp-family all --hp-check layout -k all-base --hp-snapshots fixtures/snapshots")
-    assert run.code == 0, run.output
-    assert [(case["mesh"], case["status"]) for case in run.where(family="all")] == [
-        ("tp=2", "passed"),
-        ("tp=4", "passed"),
-    ]
-
-
 def test_a_family_fails_for_a_wrong_recipe_and_for_a_wrong_rule_that_it_runs(tmp_path):
     override = {"match": "*mlp", "style": "mlp", "inputs": ["gate_proj"], "shared": ["up_proj"]}
     (tmp_path / "recipe.yaml").write_text(json.dumps({"plan_overrides": [override]}))

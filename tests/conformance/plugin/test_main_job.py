@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -5,8 +6,6 @@ import sys
 from conformance.families.catalogue import FAMILIES
 from tests.running import ROOT, run_pytest
 
-# `tox -e gate` runs all families whole.
-RUN_WHOLE = ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "qwen2_5_vl", "llama")
 ON_EVERY_MESH = {"inventory", "forward", "backward", "step", "checkpoint", "generation", "sampling"}
 CHECKS = ON_EVERY_MESH | {"layout", "encoder"}
 
@@ -16,23 +15,22 @@ def assert_all_passed(run):
     assert {case["status"] for case in run.cases} == {"passed"}
 
 
-def test_six_families_pass_whole_and_match_their_snapshots():
-    run = run_pytest(f"--hp-family {','.join(RUN_WHOLE)} --hp-snapshots fixtures/snapshots -n 2")
-    assert_all_passed(run)
+def test_the_gate_has_every_family_and_each_check_on_each_axis():
+    """`tox -e gate` runs these cases, and would not miss one that is no longer collected."""
+    run = run_pytest("--hp-family all --collect-only -q", report=False)
+    cases = [case.split("-") for case in re.findall(r"::test_case\[(.+)\]", run.output)]
+
+    def checks_on(mesh):
+        return {check for *_, own, check in cases if own == mesh}
+
     for mesh in ("tp=2", "tp=4"):
-        assert {case["check"] for case in run.where(mesh=mesh)} >= CHECKS
-    for mesh in ("pp=2", "dp=2", "ep=2", "cp=2", "cp=3", "tp=2,sp=1"):
-        assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH
-    for mesh in ("fsdp=2", "cp=2,encoder_cp=2", "tp=2,sp=1,encoder_cp=2"):
-        assert {case["check"] for case in run.where(mesh=mesh)} == ON_EVERY_MESH | {"encoder"}
-
-
-def test_the_other_families_pass_with_heads_that_the_mesh_does_not_divide():
-    others = [name for name in FAMILIES if name not in RUN_WHOLE]
-    arguments = "--hp-variant num_attention_heads --hp-mesh tp=2 --hp-check backward,generation"
-    run = run_pytest(f"--hp-family {','.join(others)} {arguments} --hp-snapshots fixtures/snapshots -n 2")
-    assert_all_passed(run)
-    assert len(run.cases) == 2 * len(others)
+        assert checks_on(mesh) >= CHECKS
+        assert ["all", "base", mesh, "layout"] in cases
+        assert {family for family, *_, own, _ in cases if own == mesh} >= set(FAMILIES)
+    for mesh in ("pp=2", "dp=2", "cp=2", "cp=3", "tp=2,sp=1"):
+        assert checks_on(mesh) == ON_EVERY_MESH
+    for mesh in ("fsdp=2", "fsdp=2,ep=2", "cp=2,encoder_cp=2", "tp=2,sp=1,encoder_cp=2"):
+        assert checks_on(mesh) == ON_EVERY_MESH | {"encoder"}
 
 
 def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_with_two_workers(tmp_path):
