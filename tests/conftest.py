@@ -1,14 +1,17 @@
-import os
-
 import pytest
 
 from conformance.ranks.launcher import Server
 from conformance.ranks.pool import RankPool
 
-# Before any test imports torch. Its threads would spin on cores that another worker's ranks have taken.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-
 PRELOAD = ["conformance.ranks.group", "torch.distributed.tensor", "transformers.models.qwen3.modeling_qwen3"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """More would spin on the cores of another worker's ranks. Not by a variable, which ranks inherit."""
+    import torch  # here, since a run of the plugin loads this file too
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
