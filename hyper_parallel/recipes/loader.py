@@ -17,15 +17,29 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 50_000, 32
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as the number that people mean. YAML 1.1 wants a dot and a signed exponent."""
+    """Refuses a repeated key, of which PyYAML would keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Before `<<` has merged in keys, which the mapping's own may override.
+        mapping = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ValueError(
+                    f"line {line} repeats the key {key.value!r} of line {lines[key.value]} in one mapping"
+                )
+            lines[key.value] = line
+        return mapping
 
 
+# Reads `1e-6` as the number that people mean. YAML 1.1 wants a dot and a signed exponent.
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
 
 
 def load_recipe(path: Path) -> Recipe:
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         written = copy.deepcopy(_parsed(content))
     except (OSError, ValueError, yaml.YAMLError) as error:

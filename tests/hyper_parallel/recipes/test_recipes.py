@@ -45,6 +45,22 @@ def test_entries_may_share_keys_through_an_alias(tmp_path):
     assert [(entry.match, entry.output) for entry in entries] == [("a", "w2"), ("b", "w2")]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("plan_overrides:\n- match: a\n  style: mlp\n  match: b", "line 4 repeats the key 'match' of line 2"),
+        ("plan_overrides: []\n\n'plan_overrides': []", "line 3 repeats the key 'plan_overrides' of line 1"),
+        ("plan_overrides: [{match: a, layouts: {w: [tp], w: [None]}}]", "repeats the key 'w'"),
+        ("plan_overrides: [{match: a, replace_module: {_target_: f, n: 1, n: 2}}]", "repeats the key 'n'"),
+        ("plan_overrides: [{<<: {match: a, match: b}, style: mlp}]", "repeats the key 'match'"),
+    ],
+)
+def test_a_repeated_key_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_recipe(tmp_path / "recipe.yaml")
+
+
 def error_and_damage(path):
     model = small_model(tie_word_embeddings=True)
     with pytest.raises(ValueError, match="recipe=") as caught:
