@@ -54,11 +54,11 @@ def parse_mesh(text: str) -> Mesh:
         if name in sizes:
             raise ValueError(f"{name} is named twice")
         if name == "sp" and size not in ("0", "1"):
-            raise ValueError("sp is 0 or 1")
+            raise ValueError("sp is 0 or 1; it cuts the sequence over the ranks of tp")
         if not size.isdecimal() or (int(size) < 1 and name != "sp"):
             raise ValueError(f"{name} needs a whole number above 0, as in {name}=2")
         sizes[name] = int(size)
-    if list(sizes) == ["ep"]:
+    if [name for name, size in sizes.items() if size] == ["ep"]:
         sizes["fsdp"] = sizes["ep"]
     mesh = Mesh(
         axes=tuple((axis, sizes[axis]) for axis in AXES if axis in sizes),

@@ -30,20 +30,23 @@ def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
 
 
 def parse_sizes(spec: str, options: Collection[str] = ()) -> dict[str, int]:
-    """The axes in their order, then those of the `options` that the text has."""
+    """The axes in their order, then those of the `options` that the text has. `sp=0` is as good as no `sp`."""
     sizes: dict[str, int] = {}
     for entry in spec.split(","):
         axis, _, size = (part.strip() for part in entry.partition("="))
         if axis in OPTIONS and axis not in options:
             raise ValueError(f"spec={spec!r}: {axis} is no mesh axis; pass it to parallelize as a keyword")
-        if axis not in (*AXES, *options) or not size.isdecimal() or int(size) < 1:
+        if axis == "sp":
+            if size not in ("0", "1"):
+                raise ValueError(f"spec={spec!r}: sp is 0 or 1; it cuts the sequence over the ranks of tp")
+        elif axis not in (*AXES, *options) or not size.isdecimal() or int(size) < 1:
             raise ValueError(
                 f"spec={spec!r}: {entry!r} is not AXIS=SIZE with an axis of {AXES} and a size above 0"
             )
         if axis in sizes:
             raise ValueError(f"spec={spec!r} names {axis} twice")
         sizes[axis] = int(size)
-    return {axis: sizes[axis] for axis in (*AXES, *options) if axis in sizes}
+    return {axis: sizes[axis] for axis in (*AXES, *options) if sizes.get(axis)}
 
 
 def _device_type() -> str:

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 import pytest
 import transformers
 
+from conformance.meshes import parse_mesh
 from hyper_parallel.recipes.loader import load_recipe
 from tests.running import ROOT, run_pytest
 
@@ -89,6 +90,18 @@ def test_a_new_family_passes_with_no_python_written(command, tmp_path, model_typ
     arguments = f"--hp-family {model_type} --hp-recipe recipe.yaml --hp-variant base --hp-mesh tp=2"
     run = run_pytest(f"{arguments} --hp-check forward,backward,step,generation", cwd=tmp_path)
     assert [case["status"] for case in run.cases] == ["passed"] * 4, run.output
+
+
+def test_sp_is_read_as_the_plugin_reads_it(command, tmp_path):
+    transformers.Qwen3MoeConfig(num_hidden_layers=1, num_experts=8).save_pretrained(tmp_path)
+    for without in ("tp=2", "ep=2"):
+        assert parse_mesh(f"{without},sp=0") == parse_mesh(without)
+        planned = command("plan", tmp_path, "--json", "--mesh", f"{without},sp=0")
+        assert planned == command("plan", tmp_path, "--json", "--mesh", without)
+    with pytest.raises(ValueError, match="sp is 0 or 1") as caught:
+        parse_mesh("tp=2,sp=2")
+    code, error = command("plan", tmp_path, "--mesh", "tp=2,sp=2")
+    assert (code, str(caught.value) in error) == (2, True)
 
 
 def test_the_published_schema_is_current(command):
