@@ -89,8 +89,9 @@ def generate_code(model: str, output: str, recipe: str | None, mesh: str) -> Ans
     sizes = _sizes(mesh)
     plan_model(partial(empty_model, model), sizes, recipe, 1, 1)  # shows that the recipe can split the model
     sizes["sp"] = sizes.get("tp", 1) if "sp" in sizes else 1
-    manifest = write_folder(Path(output), empty_model(model), Path(recipe) if recipe else None, sizes)
-    files = [str(Path(output, name)) for name in (*manifest["sha256"], MANIFEST) if "." in name]
+    folder, recipe_file = Path(output).expanduser(), Path(recipe).expanduser() if recipe else None
+    manifest = write_folder(folder, empty_model(model), recipe_file, sizes)
+    files = [str(folder / name) for name in (*manifest["sha256"], MANIFEST) if "." in name]
     lines = [f"wrote {file}" for file in files]
     lines += [
         f"written into the file: {entry}: {how}" for entry, how in manifest["written_replacements"].items()
@@ -102,7 +103,7 @@ def generate_code(model: str, output: str, recipe: str | None, mesh: str) -> Ans
 
 
 def check_code(folder: str) -> Answer:
-    drift = find_drift(Path(folder))
+    drift = find_drift(Path(folder).expanduser())
     return Answer({"drift": drift}, "\n".join(drift) or f"{folder} is up to date", not drift)
 
 

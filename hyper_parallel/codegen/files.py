@@ -7,6 +7,7 @@ import json
 import linecache
 import os
 import sys
+import tempfile
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -23,17 +24,42 @@ MANIFEST, _FORMAT = "manifest.json", 1
 
 
 def write_folder(folder: Path, model: Any, recipe: Path | None, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Returns the manifest, which is written last."""
+    """Returns the manifest, which is written last. Replaces only what an earlier call wrote."""
     contents, manifest = _contents(folder, model, recipe, sizes)
+    texts = {**contents, MANIFEST: json.dumps(manifest, indent=1) + "\n"}
     try:
+        _require_nothing_lost(folder, contents)
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in {**contents, MANIFEST: json.dumps(manifest, indent=1) + "\n"}.items():
-            draft = folder / f".{name}.{os.getpid()}"
-            draft.write_bytes(text.encode())
-            draft.replace(folder / name)
+        # All are written before any is replaced, so that a full disk leaves the earlier ones.
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as drafts:
+            for name, text in texts.items():
+                Path(drafts, name).write_bytes(text.encode())
+            for name in texts:
+                Path(drafts, name).replace(folder / name)
     except OSError as error:
         raise ValueError(f"{folder} can't be written: {error}") from None
     return manifest
+
+
+def _require_nothing_lost(folder: Path, contents: Mapping[str, str]) -> None:
+    way_out = "move it away, or name another --output"
+    stored = {}
+    if (path := folder / MANIFEST).exists():
+        try:
+            earlier = json.loads(path.read_bytes())
+            stored, source, written_in = dict(earlier["sha256"]), earlier["source"], int(earlier["format"])
+        except (ValueError, LookupError, TypeError):
+            raise ValueError(f"{path} was not written by codegen; {way_out}") from None
+        if written_in > _FORMAT:
+            raise ValueError(f"{path} is from a later release; {way_out}")
+        # Without its manifest, `check` would pass whatever became of that model's files.
+        for name in stored:
+            if "." in name and name not in contents and (folder / name).exists():
+                raise ValueError(f"{folder / name} was generated from another model, {source}; {way_out}")
+    for name, text in contents.items():
+        if (path := folder / name).exists() and _hash_of_file(path) not in (stored.get(name), _hash(text)):
+            what = "has been edited" if name in stored else "was not written by codegen"
+            raise ValueError(f"{path} {what}; {way_out}")
 
 
 def find_drift(folder: Path) -> list[str]:
@@ -61,7 +87,7 @@ def find_drift(folder: Path) -> list[str]:
     for name in contents:
         if not (path := folder / name).is_file():
             drift.append(f"{name} is missing")
-        elif _hash(path.read_text("utf-8-sig", "replace")) != stored.get(name):
+        elif _hash_of_file(path) != stored.get(name):
             drift.append(f"{name} has been edited")
     return drift
 
@@ -114,6 +140,11 @@ def _contents(
         "run_time_replacements": made.run_time,
         "config": config,
     }
+
+
+def _hash_of_file(path: Path) -> str:
+    """Of its text, so that line endings don't count."""
+    return _hash(path.read_text("utf-8-sig", "replace"))
 
 
 def _hash(text: str) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.codegen.hooks import hooked_modules
 from hyper_parallel.distributed import stored_names
 from hyper_parallel.distributed.checkpoint.transformers_internals import export_as, initialise_through
 from hyper_parallel.distributed.checkpoint.weights import weights_of
@@ -39,6 +40,7 @@ def generated_entry_points(
     for kind in namespace.values():
         if PreTrainedModel in getattr(kind, "__bases__", ()):
             initialise_through(kind, lambda module: vars(module).pop(_SOURCE, module))
+            kind.from_pretrained = _loading_whole(kind)
     recipe = Recipe.model_validate({"plan_overrides": plan_overrides})
     instructions = Instructions(namespace["__file__"], recipe, lambda model: _adopt(namespace, model))
 
@@ -55,6 +57,24 @@ def generated_entry_points(
     return parallelize, from_pretrained
 
 
+def _loading_whole(base: Any) -> Any:
+    """transformers' `from_pretrained`, which would draw at random a weight that a replacement has renamed."""
+
+    def from_pretrained(kind: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, loaded = super(base, kind).from_pretrained(*args, output_loading_info=True, **kwargs)
+        if loaded["missing_keys"]:
+            weights = weights_of(model)
+            for name in weights.tensors:
+                if name in loaded["missing_keys"] and list(weights.stored_names(name)) != [name]:
+                    raise ValueError(
+                        f"{kind.__name__}.from_pretrained can't make {name} of the stored weights; "
+                        "use the generated file's own from_pretrained(path_or_id, mesh)"
+                    )
+        return (model, loaded) if output_loading_info else model
+
+    return classmethod(from_pretrained)
+
+
 @torch.no_grad()
 def _adopt(namespace: Mapping[str, Any], source: Any) -> Any:
     """The generated class's model, with the weights and settings of transformers' own."""
@@ -63,6 +83,11 @@ def _adopt(namespace: Mapping[str, Any], source: Any) -> Any:
         return source
     if getattr(kind, "__module__", None) != namespace["__name__"]:
         raise ValueError(f"model={type(source).__name__} is no class of {namespace['__file__']}")
+    if hooked := hooked_modules(source):
+        raise ValueError(
+            f"{hooked[0]} has a hook, which the generated model would lack; "
+            "register it on the model that parallelize returns"
+        )
     with torch.device("meta"):
         model = kind(source.config)  # type: ignore[misc]
     stored_names.require_a_weight_map(model)

@@ -1,6 +1,7 @@
 import ast
 import inspect
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from transformers.models.qwen3 import modeling_qwen3
 
 from hyper_parallel.cli.main import main
-from hyper_parallel.codegen.files import import_generated
+from hyper_parallel.codegen.files import import_generated, write_folder
 from tests.models import assert_close, mesh_of, small_batch, small_model
 from tests.running import ROOT, run_pytest
 
@@ -44,9 +45,63 @@ def test_the_file_keeps_the_licence_renders_kernel_users_and_imports_the_rest(fu
 
 def test_generating_twice_gives_the_same_bytes(fused):
     again = generate(fused.parent, (fused.parent / "recipe.yaml").read_text(), "again")
-    assert {path.name: path.read_bytes() for path in again.iterdir()} == {
-        path.name: path.read_bytes() for path in fused.iterdir() if path.is_file()
-    }
+    assert contents_of(again) == contents_of(fused)
+    assert len(list(again.iterdir())) == 3
+
+
+def contents_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("is_generated", "name", "message"),
+    [
+        (False, "modeling_qwen3.py", "was not written by codegen"),
+        (False, "manifest.json", "was not written by codegen"),
+        (True, "modeling_qwen3.py", "has been edited"),
+    ],
+)
+def test_a_users_file_is_not_overwritten(fused, tmp_path, is_generated, name, message):
+    if is_generated:
+        shutil.copytree(fused, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
+    before = contents_of(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        write_folder(tmp_path, small_model(), None, {"tp": 2})
+    assert contents_of(tmp_path) == before
+
+
+def test_a_folder_is_generated_again_only_for_its_own_model(fused, tmp_path):
+    shutil.copytree(fused, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"modeling_qwen3\.py was generated from another model"):
+        write_folder(tmp_path, small_model("llama"), None, {"tp": 2})
+    file = tmp_path / "modeling_qwen3.py"
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    write_folder(tmp_path, small_model(), None, {"tp": 2})
+    assert "FusedQKVAttention" not in file.read_text()
+
+
+def test_a_generated_class_does_not_load_with_its_fused_weights_drawn_at_random(fused, tmp_path):
+    kind = import_generated(fused).Qwen3ForCausalLM
+    small_model().save_pretrained(tmp_path / "plain")
+    with pytest.raises(ValueError, match=r"can't make .*qkv_proj\.weight"):
+        kind.from_pretrained(tmp_path / "plain")
+    (own := kind(small_model().config)).save_pretrained(tmp_path / "own")
+    assert_close(kind.from_pretrained(tmp_path / "own").state_dict(), own.state_dict())
+
+
+def parallelize_with_hooks(folder):
+    parallelize, model = import_generated(folder).parallelize, small_model()
+    model.model.norm.register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.raises(ValueError, match=r"model\.norm has a hook"):
+        parallelize(model, mesh_of("tp=2"))
+    (model := small_model())(**small_batch("unmasked"), output_hidden_states=True)
+    model.enable_input_require_grads()
+    parallelize(model, mesh_of("tp=2"))
+
+
+def test_a_users_hook_is_not_dropped_and_transformers_own_are_no_obstacle(ranks, fused):
+    ranks(2).run(parallelize_with_hooks, fused)
 
 
 def logits_agree(folder):
