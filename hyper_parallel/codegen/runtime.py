@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.codegen.hooks import hooked_modules
 from hyper_parallel.distributed import stored_names
 from hyper_parallel.distributed.checkpoint.transformers_internals import export_as, initialise_through
 from hyper_parallel.distributed.checkpoint.weights import weights_of
+from hyper_parallel.distributed.hooks import hooked_modules
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.tensor_parallel.boundaries import enter_tp, sum_over_tp
 from hyper_parallel.recipes.schema import Recipe

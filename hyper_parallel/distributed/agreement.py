@@ -19,9 +19,9 @@ _SKETCH, _SAMPLES = 8, 512
 
 @dataclass(frozen=True)
 class Claim:
-    """Ranks that share rows must have the same `inputs`. `figures` are for all the others to know.
+    """Ranks of one data-parallel replica must have the same `inputs`. `figures` are for all ranks to know.
 
-    Of floats only the shapes count, and nearly the values of the `sketched` ones.
+    Float tensors are compared by shape. Those in `sketched` are also compared by a sample of their values.
     """
 
     inputs: Sequence[Mapping[str, Any]]
@@ -56,10 +56,15 @@ def agree(
     prints, sketches = rows[..., 1], rows[..., 2 : 2 + _SKETCH]
     if (prints != prints[:, :1]).any() or not sketches.allclose(sketches[:, :1], 1e-2, 1e-4, equal_nan=True):
         raise ValueError(
-            f"{what} differ between ranks that share rows; "
-            "only ranks that differ on dp or fsdp may have others"
+            f"{what} differ between ranks of one data-parallel replica; all ranks of a tp, cp or pp group "
+            "must get the same rows, and only ranks that differ on dp or fsdp may get others"
         )
     return result, rows[..., 2 + _SKETCH :].amax(1).long().tolist()
+
+
+def first_ranks_number(topology: Topology, number: int, axes: Sequence[str]) -> int:
+    """That of the first of the ranks that differ only on `axes`."""
+    return int(_gathered(topology, [number], axes)[0, 0, 0]) if topology.size(*axes) > 1 else number
 
 
 @contextmanager

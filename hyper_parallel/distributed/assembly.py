@@ -5,17 +5,22 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.anatomy import Anatomy, anatomy_of, require_plain_ends
+from hyper_parallel.distributed.call_guard import CallGuard
 from hyper_parallel.distributed.data_parallel import allowing_empty_shards, shard_model
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime, bind
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder, WholeBatchAdapter
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
 from hyper_parallel.distributed.fsdp_guards import FsdpGuards
+from hyper_parallel.distributed.hub_kernels import keep_kernels_off
+from hyper_parallel.distributed.optimizer_guards import guard_optimizers
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.parameters import Uses, check_ties, distribute_state, take_first_ranks_state
 from hyper_parallel.distributed.pipeline_parallel.relay import Relay
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage, deal_layers
+from hyper_parallel.distributed.random_streams import RandomStreams, is_noisy
 from hyper_parallel.distributed.split_logits import SplitLogits
 from hyper_parallel.distributed.state import ParallelState
 from hyper_parallel.distributed.tensor_parallel.plan import TensorParallelPlan
@@ -61,8 +66,10 @@ class Assembly:
         if self.topology.size("cp") > 1:
             raise NotImplementedError(reason)
 
-    def check(self) -> None:
+    def check(self, *, from_first_rank: bool) -> None:
         topology, options = self.topology, self.options
+        if from_first_rank:
+            self._require_values()
         if options.encoder_cp > 1 and not self.towers:
             raise NotImplementedError(f"encoder_cp={options.encoder_cp} cuts images, but there is no tower")
         if options.ep > 1 and not self.experts.dealt:
@@ -81,26 +88,35 @@ class Assembly:
     def apply(self, *, from_first_rank: bool) -> None:
         model, topology, anatomy, stage = self._model, self.topology, self._anatomy, self.stage
         split_logits, adapter = self._split_logits(), self._encoder and self._encoder.adapter
+        if topology.size("fsdp", "cp", "tp") > 1:
+            for block in (module for module in model.modules() if any(module.children())):
+                keep_kernels_off(block)
         if from_first_rank:
             take_first_ranks_state(model, topology)
+        guard_optimizers(model)
         if anatomy and stage:
             stage.drop_the_rest(anatomy)
         distribute_state(model, self.tp_mesh, self._uses, topology.device)
 
         # From the inside out: a later wrapper runs around an earlier one.
-        split = None
+        streams = RandomStreams(topology)
         if anatomy and self.cuts_tokens:
             cut_inputs = adapter.cut_decoder_inputs if isinstance(adapter, WholeBatchAdapter) else None
-            split = TokenSplit(topology, sp=self.sp, ring=self.options.cp_ring, cut_inputs=cut_inputs)
+            split = TokenSplit(
+                topology, streams, sp=self.sp, ring=self.options.cp_ring, cut_inputs=cut_inputs
+            )
             split.attach(anatomy.decoder, anatomy.layers[stage.layers.start if stage else 0], self.attentions)
         self.experts.attach()
         if self.tensors:
             self.tensors.attach()
-        batch_encoder = self._attach_encoder(split)
+        batch_encoder = self._attach_encoder()
         if relay := stage and Relay(stage):
             relay.attach()
         elif split_logits and self.cuts_tokens:
             split_logits.use_for_calls_with_labels()
+        bodies = self._bodies()
+        if topology.mesh.size() > 1:
+            self._attach_random_streams(streams, bodies)
         with allowing_empty_shards(model):
             self.experts.shard_further(model)
             if anatomy and self._data_mesh:
@@ -110,19 +126,46 @@ class Assembly:
         if relay:
             model.register_forward_pre_hook(relay.before_call, prepend=True, with_kwargs=True)
         own_logits = split_logits if not stage or stage.is_last else None
-        ParallelState(topology, stage, own_logits, batch_encoder).attach(model)
+        guard = CallGuard(model, topology, bodies, batch_encoder)
+        ParallelState(topology, guard, stage, own_logits, batch_encoder).attach(model)
 
     @property
     def _uses(self) -> Uses:
         return (self.tensors.uses if self.tensors else {}) | self.experts.uses
 
-    def _attach_encoder(self, split: TokenSplit | None) -> BatchEncoder | None:
+    def _require_values(self) -> None:
+        tensors = (*self._model.named_parameters(), *self._model.named_buffers())
+        empty = next((name for name, tensor in tensors if tensor.is_meta), None)
+        if name := next(filter(None, self.topology.gather(empty, *AXES)), None):
+            raise NotImplementedError(
+                f"{name} is on the meta device, and a model can't be initialised once it is split; build it "
+                "on the CPU, or call hyper_parallel.from_pretrained, with which no rank holds all weights"
+            )
+
+    def _bodies(self) -> list[nn.Module]:
+        """The base model and the decoder, where they are not the model itself."""
+        model: Any = self._model
+        found = (model.get_decoder(), model.base_model) if hasattr(model, "get_decoder") else ()
+        return [body for body in dict.fromkeys(found) if body is not model]
+
+    def _attach_random_streams(self, streams: RandomStreams, bodies: list[nn.Module]) -> None:
+        sums = self.tensors.sums if self.tensors else {}
+        blocks = {*sums, *self.experts.dealt, *(self.tensors.joins if self.tensors else ())}
+        for module in reversed(list(self._model.modules())):
+            if module in self.towers:
+                streams.attach(module, ("cp", "tp"))
+            elif module in blocks and not isinstance(module, nn.Linear):
+                streams.attach(module, ("tp",), until=sums.get(module))
+            elif is_noisy(module) or module in (self._model, *bodies, *self.attentions):
+                streams.attach(module)
+
+    def _attach_encoder(self) -> BatchEncoder | None:
         if not (runtime := self._encoder):
             return None
         runtime.adapter.route(runtime.encode)
         if not isinstance(runtime.adapter, WholeBatchAdapter):
             return None
-        (encoder := BatchEncoder(self._model, runtime, runtime.adapter, split)).attach()
+        (encoder := BatchEncoder(self._model, runtime, runtime.adapter)).attach()
         return encoder
 
     def _plan_stage(self, anatomy: Anatomy, layers: range) -> Stage:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyper_parallel.distributed.agreement import Claim, agree
 from hyper_parallel.distributed.call_checks import require_fitting_inputs, tokens_of
+from hyper_parallel.distributed.call_guard import float_inputs
 from hyper_parallel.distributed.split_logits import has_the_usual_loss
 from hyper_parallel.distributed.split_loss import IGNORED, require_classes, targets_of
 from hyper_parallel.distributed.state import ParallelState
@@ -21,6 +22,7 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
     def check() -> tuple[list[dict[str, Any]], Claim]:
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise ValueError(f"batches={batches!r} is no dict of the model's arguments, nor several")
+        state.guard.changes.require_none(model)
         calls, labels = [], 0
         for number, batch in enumerate([batches] if isinstance(batches, Mapping) else list(batches)):
             try:
@@ -29,7 +31,8 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
                 raise ValueError(f"batches[{number}] on rank {dist.get_rank()}: {error}") from None
             calls.append(call)
             labels += count
-        return calls, Claim(calls, (len(calls), labels))
+        floats = [each for call in calls for each in float_inputs(call)]
+        return calls, Claim(calls, (len(calls), labels), floats)
 
     calls, by_shard = agree(state.topology, "batches", check, figures=2)
     lengths, counts = zip(*by_shard, strict=True)

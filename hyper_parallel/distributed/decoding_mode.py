@@ -17,6 +17,8 @@ def decoding(model: nn.Module) -> Iterator[None]:
     state = state_of(model)
     with ExitStack() as stack:
         stack.enter_context(exchanging_directly())
+        if state:
+            stack.enter_context(state.guard.already_checked())
         if state and state.topology.size("fsdp") == 1:
             units = [module for module in model.modules() if isinstance(module, FSDPModule)]
             for unit in units:

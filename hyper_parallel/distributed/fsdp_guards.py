@@ -1,9 +1,11 @@
-"""Keeps `fully_shard` right under autocast, under inference mode and after an error."""
+"""Keeps `fully_shard` right under autocast, under inference mode, after an error and through a cast."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 
@@ -15,6 +17,19 @@ class FsdpGuards:
         """Comes after `fully_shard`, whose hooks then lie inside these."""
         model.register_forward_pre_hook(self._before, prepend=True)
         model.register_forward_hook(self._after, always_call=True)
+        vars(model)["_apply"] = partial(self._convert, model)  # private; `to`, `half` and the rest call it
+
+    def _convert(
+        self, model: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        forms = {(each.dtype, each.device) for each in model.parameters()} if self._has_run else set()
+        for dtype, device in forms:
+            if (wanted := convert(torch.empty(0, dtype=dtype, device=device)).dtype) != dtype:
+                raise NotImplementedError(
+                    f"under dp, fsdp and cp a model that has run can't change from {dtype} to {wanted}; "
+                    "cast it before its first call, or use torch.autocast"
+                )
+        return type(model)._apply(model, convert, *args, **kwargs)
 
     def _before(self, model: nn.Module, args: Any) -> None:
         # The gradient of a cast from an earlier call would arrive after its layer's have been reduced.

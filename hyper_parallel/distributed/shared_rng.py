@@ -1,6 +1,6 @@
 """One random state for the ranks that share a batch, so that they sample the same tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,8 +11,8 @@ from hyper_parallel.distributed.topology import MODEL_AXES
 
 
 @contextmanager
-def shared_random_state(model: nn.Module, axes: Sequence[str] = MODEL_AXES) -> Iterator[None]:
-    """Inside the block, the ranks that differ only on `axes` draw what the first of them would.
+def shared_random_state(model: nn.Module) -> Iterator[None]:
+    """Inside the block, the ranks of a data-parallel replica draw what the first of them would.
 
     That rank's state moves on as in a single process, so its seed reproduces a run. The others get their
     own back. Does nothing for a plain model.
@@ -24,10 +24,10 @@ def shared_random_state(model: nn.Module, axes: Sequence[str] = MODEL_AXES) -> I
     generator = torch if device_type == "cpu" else torch.get_device_module(device_type)
     own_state = generator.get_rng_state()
     shared_state = own_state.to(device_type, copy=True)
-    topology.take_from_first(shared_state, *axes)
+    topology.take_from_first(shared_state, *MODEL_AXES)
     generator.set_rng_state(shared_state.cpu())
     try:
         yield
     finally:
-        if any(topology.rank(axis) for axis in axes):
+        if any(topology.rank(axis) for axis in MODEL_AXES):
             generator.set_rng_state(own_state)

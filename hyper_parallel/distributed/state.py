@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 if TYPE_CHECKING:
+    from hyper_parallel.distributed.call_guard import CallGuard
     from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
     from hyper_parallel.distributed.pipeline_parallel.stage import Stage
     from hyper_parallel.distributed.split_logits import SplitLogits
@@ -19,6 +20,7 @@ _ATTRIBUTE = "_hyper_parallel"
 @dataclass(frozen=True)
 class ParallelState:
     topology: Topology
+    guard: CallGuard
     stage: Stage | None = None
     split_logits: SplitLogits | None = None
     encoder: BatchEncoder | None = None

@@ -6,7 +6,7 @@ Gradients are averaged over cp, as over dp. So inside the cut they count cp time
 cp ranks (the embedding, a head, a call with a cache) is right as it is.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,7 +20,9 @@ from hyper_parallel.distributed.anatomy import Anatomy
 from hyper_parallel.distributed.call_checks import has_a_cache, require_fitting_inputs, with_a_whole_mask
 from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, PieceRecorder
+from hyper_parallel.distributed.context_parallel.packing import documents_of
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
+from hyper_parallel.distributed.random_streams import RandomStreams
 from hyper_parallel.distributed.topology import Topology
 from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
 
@@ -31,9 +33,10 @@ _KEYWORD = "hyper_parallel_cut"
 class _Cut:
     """One call's sequence, padded at its end so that all ranks hold equally many tokens."""
 
-    def __init__(self, topology: Topology, axes: list[str]) -> None:
-        self.topology, self.axes = topology, axes
+    def __init__(self, topology: Topology, axes: list[str], documents: Tensor | None) -> None:
+        self.topology, self.axes, self.documents = topology, axes, documents
         self.length = 0
+        self.leave_random_branch: Callable[[], None] | None = None
 
     @property
     def _share(self) -> int:
@@ -64,26 +67,17 @@ class TokenSplit:
     """`cut_inputs` gets the decoder's arguments and the cut, for those that join it between the layers."""
 
     def __init__(
-        self, topology: Topology, *, sp: bool, ring: bool, cut_inputs: Forward | None = None
+        self, topology: Topology, streams: RandomStreams, *, sp: bool, ring: bool, cut_inputs: Forward | None
     ) -> None:
+        self._streams = streams
         self._topology, self._sp, self._ring, self._cut_inputs = topology, sp, ring, cut_inputs
 
     def attach(self, decoder: Any, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
         """Comes before tensor parallelism, whose boundaries then lie outside these."""
         wrap_forward(decoder, partial(self._run_decoder, decoder.config))
-        first_layer.register_forward_pre_hook(_enter_layers, with_kwargs=True)
+        first_layer.register_forward_pre_hook(self._enter_layers, with_kwargs=True)
         for attention in attentions:
             wrap_forward(attention, partial(self._run_attention, attention))
-
-    def tokens_by_rank(self, call: Mapping[str, Any]) -> list[range] | None:
-        """The positions that each of the cp x tp ranks will hold. None if the model's call leaves it open."""
-        cp, tp = self._topology.size("cp"), self._topology.size("tp")
-        is_cut = cp == 1 or _fills_shards(call) or (call.get("use_cache") is False and not has_a_cache(call))
-        if not is_cut or not isinstance(ids := call.get("input_ids"), Tensor) or ids.ndim != 2:
-            return None
-        copies = 1 if self._sp else tp
-        share = -(-ids.shape[1] * copies // (cp * tp))
-        return [range(rank // copies * share, (rank // copies + 1) * share) for rank in range(cp * tp)]
 
     def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
@@ -91,16 +85,26 @@ class TokenSplit:
         over_cp = self._topology.size("cp") > 1 and (
             _fills_shards(kwargs) or not _wants_a_cache(config, kwargs)
         )
+        documents = None
         if over_cp:
+            if kwargs.get("output_attentions", config.output_attentions):
+                raise NotImplementedError(
+                    "output_attentions is not available under cp: no rank has all scores"
+                )
             require_fitting_inputs(kwargs)
             kwargs = with_a_whole_mask(kwargs)
-        cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp)
+            documents = documents_of(kwargs, config._attn_implementation) if sharded is None else None
+        if documents is not None:  # with no mask, transformers would find its own in the positions
+            kwargs["attention_mask"] = torch.ones_like(documents)
+        cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp, documents)
         if self._cut_inputs:
             kwargs = self._cut_inputs(kwargs, cut.apply)
-        if over_cp and sharded is None and "flash" in config._attn_implementation:
-            kwargs["use_cache"] = False  # it keeps packed documents apart even with a cache; masks don't
         with attending_across_ranks(config, sharded) if over_cp or sharded is not None else nullcontext():
-            output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
+            try:
+                output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
+            finally:
+                if cut.leave_random_branch:
+                    cut.leave_random_branch()
         own = output.last_hidden_state
         whole = cut.undo(own)
         fields = {**output, "last_hidden_state": whole}
@@ -118,12 +122,17 @@ class TokenSplit:
             fields.pop("cache", None)
         return in_asked_form(type(output)(**fields), kwargs.get("return_dict"), config)
 
+    def _enter_layers(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cut = kwargs[_KEYWORD]
+        cut.leave_random_branch = self._streams.branch(0, cut.axes)
+        return (cut.apply(args[0]), *args[1:]), kwargs
+
     def _run_attention(self, attention: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
         cut, hidden = kwargs.pop(_KEYWORD), kwargs["hidden_states"]
         if "cp" not in cut.axes:
             return forward(**kwargs | {"hidden_states": hidden[:, : cut.length]})
-        pieces = Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring)
+        pieces = Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring, cut.documents)
         tables = tuple(_own_piece(table, pieces, -2) for table in kwargs["position_embeddings"])
         if kwargs.get("position_ids") is not None:
             kwargs["position_ids"] = _own_piece(kwargs["position_ids"], pieces, -1)
@@ -151,10 +160,6 @@ def _own_piece(by_token: Tensor, pieces: Pieces, dim: int) -> Tensor:
     shape, own = list(by_token.shape), pieces.own
     shape[dim] = pieces.length
     return padded(by_token.expand(shape).narrow(dim, own.start, len(own)), pieces.size, dim)
-
-
-def _enter_layers(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (kwargs[_KEYWORD].apply(args[0]), *args[1:]), kwargs
 
 
 def _fills_shards(call: Mapping[str, Any]) -> bool:

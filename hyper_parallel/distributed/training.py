@@ -1,5 +1,6 @@
 """One step's forward and backward passes, the same call on every mesh."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -27,12 +28,14 @@ def train_step(
     *,
     label_smoothing: float = 0.0,
     schedule: str = "1f1b",
+    scaler: torch.amp.GradScaler | None = None,
 ) -> Tensor:
     """Adds the gradients of one step to `.grad`, and returns its loss, the same on every rank.
 
     `batches` are this rank's: the model's keyword arguments, `labels` among them. The loss is the mean over
     the labels of all batches and all data-parallel ranks, plus the mean of any auxiliary loss. Under pp each
-    batch is a microbatch, and `schedule` is "1f1b" or "gpipe".
+    batch is a microbatch, and `schedule` is "1f1b" or "gpipe". With a `scaler` the gradients are scaled, and
+    the returned loss is not.
     """
     state = state_of(model)
     if state is None or not hasattr(model, "prepare_inputs_for_generation"):
@@ -43,8 +46,12 @@ def train_step(
         raise ValueError(f"label_smoothing={label_smoothing!r} is not between 0 and 1")
     if label_smoothing and not has_the_usual_loss(model):
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise ValueError(f"scaler={scaler!r} is no torch.amp.GradScaler")
     topology = state.topology
     calls, labels = agreed_calls(model, state, batches)
+    _warn_of_narrow_weights(model)
+    scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=topology.device))
     # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
     mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
     calls = [call | {"num_items_in_batch": mean_count} for call in calls]
@@ -52,12 +59,15 @@ def train_step(
         torch.enable_grad(),
         exchanging_directly(),
         state.split_logits.kept(label_smoothing) if state.split_logits else nullcontext(),
-        state.encoder.without_returned_features() if state.encoder else nullcontext(),
+        state.guard.already_checked(),
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),
     ):
         try:
-            loss = run_pipeline(state.stage, calls, schedule) if state.stage else _accumulate(model, calls)
+            if state.stage:
+                loss = run_pipeline(state.stage, calls, schedule, scale)
+            else:
+                loss = _accumulate(model, calls, scale)
         except Exception:
             recover(model)
             raise
@@ -66,13 +76,22 @@ def train_step(
     return loss / topology.size(*DATA_AXES)
 
 
-def _accumulate(model: nn.Module, calls: list[dict[str, Any]]) -> Tensor:
+def _warn_of_narrow_weights(model: nn.Module) -> None:
+    if narrow := [each.dtype for each in model.parameters() if each.requires_grad and each.itemsize < 4]:
+        warnings.warn(
+            f"the model trains weights in {narrow[0]}, which rounds most of an optimizer's updates away; "
+            'load it with dtype="float32", and call train_step inside torch.autocast',
+            stacklevel=3,
+        )
+
+
+def _accumulate(model: nn.Module, calls: list[dict[str, Any]], scale: Tensor | float) -> Tensor:
     losses = []
     try:
         for call in calls:
             _average_over_replicas(model, call is calls[-1])
             loss = model(**call).loss / len(calls)
-            loss.backward()
+            (loss * scale).backward()
             losses.append(loss.detach())
     finally:
         _average_over_replicas(model, True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,22 +16,22 @@ from hyper_parallel.distributed.shared_rng import shared_random_state
 from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
 from hyper_parallel.distributed.topology import MODEL_AXES, Topology
-from hyper_parallel.distributed.wrapping import Forward, wrap_forward
+
+_INITIALISERS = ("to_empty", "init_weights", "initialize_weights", "_init_weights")
 
 
 def make_methods_collective(model: nn.Module) -> None:
-    for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
+    methods: dict[str, Callable[..., Any]] = {"generate": _generate, "save_pretrained": _save_pretrained}
+    if (state := state_of(model)) and state.topology.mesh.size() > 1:
+        methods |= {
+            "tie_weights": _keep_ties,
+            "resize_token_embeddings": _keep_the_vocabulary,
+            "_get_static_cache_init_shape": _no_shape_in_advance,
+            **{name: functools.partial(_refuse_to_initialise, name) for name in _INITIALISERS},
+        }
+    for name, method in methods.items():
         if hasattr(model, name):
             vars(model)[name] = functools.partial(method, model)
-
-
-def share_random_draws(model: nn.Module, modules: Iterable[nn.Module]) -> None:
-    """With noise of its own on each rank, the replicated weights would drift apart."""
-    for module in modules:
-        if isinstance(module, nn.Dropout):
-            vars(module)["forward"] = functools.partial(_drop_alike, model, module)
-        elif getattr(module, "jitter_noise", 0):
-            wrap_forward(module, functools.partial(_jitter_alike, model, module))
 
 
 @torch.no_grad()
@@ -82,15 +82,40 @@ class _Together(transformers.StoppingCriteria):
         return by_row.bool()
 
 
-def _drop_alike(model: nn.Module, dropout: nn.Dropout, inputs: Tensor) -> Tensor:
-    is_on = dropout.training and dropout.p
-    with shared_random_state(model, ("cp", "tp")) if is_on else contextlib.nullcontext():
-        return type(dropout).forward(dropout, inputs)
+def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
+    """Splitting kept them. Under pp transformers would not find the other end."""
+    state, head = state_of(model), model.get_output_embeddings()
+    assert state
+    if state.stage:
+        is_untied = hasattr(model, "prepare_inputs_for_generation") and not state.stage.ties.origins
+    else:
+        is_untied = head is not None and head.weight is not model.get_input_embeddings().weight
+    if is_untied and getattr(model.config, "tie_word_embeddings", False):
+        raise NotImplementedError("the head was not tied when the model was split; tie it before parallelize")
 
 
-def _jitter_alike(model: nn.Module, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    with shared_random_state(model, ("cp", "tp")) if block.training else contextlib.nullcontext():
-        return forward(*args, **kwargs)
+def _keep_the_vocabulary(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *args: Any, **_: Any
+) -> nn.Module:
+    size = model.config.get_text_config().vocab_size
+    wanted = size if new_num_tokens is None else new_num_tokens
+    if wanted + -wanted % (pad_to_multiple_of or 1) != size:
+        raise NotImplementedError(
+            f"a split model can't change its vocabulary of {size}; "
+            "call resize_token_embeddings before parallelize"
+        )
+    return model.get_input_embeddings()
+
+
+def _no_shape_in_advance(model: nn.Module) -> None:
+    """A private hook of transformers. A static cache then takes the shape of the heads that a rank has."""
+
+
+def _refuse_to_initialise(method: str, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        f"{method} can't initialise a split model: shards would be equal, or replicas unequal; "
+        "initialise the model before parallelize"
+    )
 
 
 def _save_pretrained(model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:

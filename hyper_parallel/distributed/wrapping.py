@@ -4,20 +4,38 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 from torch import nn
+
+from hyper_parallel.distributed.hub_kernels import keep_kernels_off
 
 Forward = Callable[..., Any]
 # The attribute of a module whose class's own `forward` no longer runs.
 COMPUTES_OTHERWISE = "_hyper_parallel_computes_otherwise"
 
 
+class Wrapped(functools.partial[Any]):
+    """A `forward` of ours."""
+
+
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """`wrapper(forward, *args, **kwargs)` runs inside all hooks, also those that are added later."""
-    wrapped = functools.partial(wrapper, module.forward)
+    keep_kernels_off(module)
+    wrapped = Wrapped(wrapper, module.forward)
     vars(wrapped)["__wrapped__"] = module.forward  # `generate` reads the signature
     vars(module)["forward"] = wrapped
+
+
+def installed_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
+    return {module: module.forward for module in model.modules() if isinstance(module.forward, Wrapped)}
+
+
+def still_runs(forward: Forward, module: nn.Module) -> bool:
+    """False if a method has taken its place. Any other callable is taken for a wrapper around it."""
+    innermost = inspect.unwrap(module.forward, stop=lambda each: each is forward)
+    return innermost is forward or not isinstance(module.forward, MethodType)
 
 
 def as_keywords(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,6 +16,17 @@ LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 StoppingCriterion = Callable[[Tensor, Tensor], bool | Tensor]
 
 
+class _Unset(Enum):
+    THE_MODELS_OWN = "the model's own"
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
+
+
+# `generate` puts the id of the model's generation config in its place. None means that there is no such id.
+THE_MODELS_OWN: Any = _Unset.THE_MODELS_OWN
+
+
 @dataclass
 class GenerationConfig:
     """Validates itself when made: a bad value raises ValueError."""
@@ -24,8 +36,8 @@ class GenerationConfig:
     top_k: int = 50
     top_p: float = 1.0
     do_sample: bool = False
-    eos_token_id: int | Sequence[int] | None = 2
-    pad_token_id: int | None = 0
+    eos_token_id: int | Sequence[int] | None = THE_MODELS_OWN
+    pad_token_id: int | None = THE_MODELS_OWN
     repetition_penalty: float = 1.0
     use_cache: bool = True
 
@@ -50,7 +62,7 @@ class GenerationConfig:
 
     def __post_init__(self) -> None:
         for name, (holds, wanted) in _RULES.items():
-            if not holds(getattr(self, name)):
+            if getattr(self, name) is not getattr(GenerationConfig, name) and not holds(getattr(self, name)):
                 raise ValueError(f"{self._shown(name)} is not {wanted}")
         for name, needed in _NEEDS:
             if self._is_set(name) and not self._is_set(needed):
@@ -61,9 +73,11 @@ class GenerationConfig:
 
     @property
     def eos_token_ids(self) -> list[int]:
-        """`eos_token_id` as a list, maybe an empty one."""
+        """`eos_token_id` as a list. Empty for None, and until `generate` has put in the model's own."""
         ids = self.eos_token_id
-        return [] if ids is None else list(ids) if isinstance(ids, Sequence) else [ids]
+        return (
+            [] if ids is None or ids is THE_MODELS_OWN else list(ids) if isinstance(ids, Sequence) else [ids]
+        )
 
     def _is_set(self, name: str) -> bool:
         value = getattr(self, name)

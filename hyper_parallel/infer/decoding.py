@@ -17,7 +17,7 @@ from hyper_parallel.infer.callbacks import stop_verdicts
 from hyper_parallel.infer.choosing import TokenChooser
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.gathering import gather_context_parallel_logits, gather_tensor_parallel_logits
-from hyper_parallel.infer.model_defaults import config_of_model
+from hyper_parallel.infer.model_defaults import config_of_model, with_the_models_ids
 from hyper_parallel.infer.prefixes import context_group, start_of
 from hyper_parallel.infer.prompts import check_input_ids, prompt_mask
 from hyper_parallel.infer.stepping import Stepper, check_model
@@ -113,11 +113,11 @@ def _agreed_call(
 
 def _settings(model: nn.Module, given: GenerationConfig | None, prompt_length: int) -> GenerationConfig:
     if given is None:
-        return config_of_model(model, prompt_length)
+        given = config_of_model(model, prompt_length)
     if not isinstance(given, GenerationConfig):
         kind = f"{type(given).__module__}.{type(given).__name__}"
         raise ValueError(f"generation_config is a {kind}, not a hyper_parallel.GenerationConfig")
-    return dataclasses.replace(given)  # validates fields that were set after it was made
+    return with_the_models_ids(given, model)
 
 
 def _decode(model: Any, call: _Call, streamer: Any) -> Tensor:

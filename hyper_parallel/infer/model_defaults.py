@@ -1,10 +1,11 @@
 """Turns a model's own generation config into ours, and refuses what would be lost on the way."""
 
+from dataclasses import replace
 from typing import Any
 
 import transformers
 
-from hyper_parallel.infer.config import GenerationConfig
+from hyper_parallel.infer.config import THE_MODELS_OWN, GenerationConfig
 
 _TRANSFORMERS_NEW_TOKENS = 20
 _COPIED = {"do_sample", "use_cache", "repetition_penalty"}
@@ -40,11 +41,19 @@ def config_of_model(model: Any, prompt_length: int) -> GenerationConfig:
     names = _COPIED | _COPIED_FOR_SAMPLING if own.do_sample else _COPIED
     return GenerationConfig(
         max_new_tokens=_new_tokens(model, prompt_length),
-        eos_token_id=own.eos_token_id,
-        # Some checkpoints say "no pad token" with -1.
-        pad_token_id=None if own.pad_token_id == -1 else own.pad_token_id,
         **{name: getattr(own, name) for name in names if getattr(own, name) is not None},
     )
+
+
+def with_the_models_ids(config: GenerationConfig, model: Any) -> GenerationConfig:
+    """A copy, so fields that were set after the config was made are validated too."""
+    own = model.generation_config
+    # Some checkpoints say "no pad token" with -1.
+    ids = {
+        "eos_token_id": own.eos_token_id,
+        "pad_token_id": None if own.pad_token_id == -1 else own.pad_token_id,
+    }
+    return replace(config, **{name: ids[name] for name in ids if getattr(config, name) is THE_MODELS_OWN})
 
 
 def _not_honoured(own: Any) -> list[str]:

@@ -12,6 +12,7 @@ from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache
+from hyper_parallel.distributed.parameters import local_part
 from hyper_parallel.distributed.state import state_of
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.masks import describe
@@ -37,6 +38,7 @@ def start_of(model: Any, mask: Tensor, config: GenerationConfig) -> Start:
     sharded = None
     if config.context_parallel_cache:
         sharded = ContextParallelCache(model.config, context_group(model, config))
+        _require_the_same_weights(model, sharded.group)
     if config.prefix_past_key_values is None:
         return Start(sharded, mask[:, :0], mask.new_zeros(len(mask), 1))
     cache = _private_cache(model, config, sharded)
@@ -47,6 +49,11 @@ def start_of(model: Any, mask: Tensor, config: GenerationConfig) -> Start:
         else None
     )
     noted = noted if noted and noted.mask.shape == (len(mask), length) else None
+    if not noted and (shifts := getattr(model.base_model, "rope_deltas", None)) is not None and shifts.any():
+        raise ValueError(
+            "the model has seen images, which shift the positions after them, and prefix_past_key_values "
+            "doesn't say by how much; make the prefix with hyper_parallel.infer.prefill"
+        )
     before = config.prefix_attention_mask
     if before is None:
         before = noted.mask if noted else mask.new_ones(len(mask), length)
@@ -86,6 +93,19 @@ def context_group(model: Any, config: GenerationConfig) -> ProcessGroup | None:
             f"but this is rank {found[0]} of {found[1]}"
         )
     return group if found[1] > 1 else None
+
+
+def _require_the_same_weights(model: Any, group: ProcessGroup | None) -> None:
+    """Judged by a few values of each. On a mesh with cp, the ranks hold shards of one model."""
+    if group is None or ((state := state_of(model)) and state.topology.size("cp") > 1):
+        return
+    sample = torch.cat([local_part(weight).flatten()[:8].float() for weight in model.parameters()])
+    samples: list[Any] = [None] * group.size()
+    dist.all_gather_object(samples, sample.cpu().numpy().tobytes(), group=group)
+    if len(set(samples)) > 1:
+        raise ValueError(
+            "the ranks of a context-parallel cache must hold the same weights, but theirs differ"
+        )
 
 
 def _private_cache(model: Any, config: GenerationConfig, sharded: ContextParallelCache | None) -> Any:

@@ -50,7 +50,7 @@ def _padding_by_id(model: Any, input_ids: Tensor, config: GenerationConfig) -> T
     is_pad = input_ids == pad
     if pad == model.generation_config.pad_token_id:
         return is_pad
-    # The default pad id, 0, is text in many vocabularies, so it counts only where padding would be.
+    # Another pad id than the model's may be text too, so it counts only where padding would be.
     return is_pad.cumprod(1).bool()
 
 

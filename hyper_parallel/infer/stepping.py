@@ -14,7 +14,6 @@ from torch import Tensor
 
 from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache
-from hyper_parallel.distributed.state import state_of
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.masks import describe
 from hyper_parallel.infer.prefixes import Start
@@ -77,7 +76,6 @@ class Stepper:
         self._sharded = start.cache if isinstance(start.cache, ContextParallelCache) else None
         self._is_empty = 1 - attention_mask.amax(1, keepdim=True)
         self._start = start
-        self._encoder = state.encoder if (state := state_of(model)) else None
         self._positions = inputs.get("position_ids")
         if "logits_to_keep" in accepted:
             inputs["logits_to_keep"] = 1
@@ -98,10 +96,7 @@ class Stepper:
                 self._start.cache.reset()
             arguments["cache"] = self._start.cache
         config = self._model.config.get_text_config()
-        with (
-            nullcontext() if self._sharded is None else attending_across_ranks(config, self._sharded),
-            self._encoder.without_returned_features() if self._encoder else nullcontext(),
-        ):
+        with nullcontext() if self._sharded is None else attending_across_ranks(config, self._sharded):
             outputs = self._model(**arguments, return_dict=True)
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
         self._is_first = False

@@ -12,7 +12,6 @@ from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParalle
 from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory, recognise
 from hyper_parallel.distributed.replacement import ReplacementContext
 from hyper_parallel.distributed.tensor_parallel.blocks import MlpParts, attention_parts, headed_parts
-from hyper_parallel.distributed.whole_model import share_random_draws
 from hyper_parallel.recipes.matching import match_entries
 from hyper_parallel.recipes.replacing import replace_modules
 from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, LaidOut, Mlp, Recipe
@@ -34,11 +33,9 @@ def apply_recipe(model: nn.Module, assembly: Assembly, recipe: Recipe, *, from_f
                 _plan_module(assembly, modules[name], entry, context)
             except ValueError as error:
                 raise ValueError(f"{title} can't split {name}: {error}") from None
-        assembly.check()
+        assembly.check(from_first_rank=from_first_rank)
         undo.pop_all()
     assembly.apply(from_first_rank=from_first_rank)
-    in_towers = {module for tower in assembly.towers for module in tower.modules()}
-    share_random_draws(model, [module for module in model.modules() if module not in in_towers])
 
 
 def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapterSpec | None, list[str]]:

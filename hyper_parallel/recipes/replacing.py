@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory
+from hyper_parallel.distributed.hooks import hooked_modules, keep_recorded_outputs
 from hyper_parallel.distributed.replacement import ReplacementContext
 from hyper_parallel.distributed.stored_names import note_replacement
 from hyper_parallel.distributed.wrapping import COMPUTES_OTHERWISE, Forward, wrap_forward
@@ -54,6 +55,9 @@ def _replace(
         raise ValueError(f"{target.path!r} returned {type(made).__name__}, not an nn.Module")
     if made is not source:
         _require_ties_kept(model, source, made)
+        _require_hooks_kept(source, made)
+        if source not in made.modules():
+            keep_recorded_outputs(model, name, made)
         model.set_submodule(name, note_replacement(source, made))
         undo.callback(model.set_submodule, name, source)
     return made
@@ -67,6 +71,15 @@ def _require_ties_kept(model: nn.Module, source: nn.Module, made: nn.Module) -> 
                 raise ValueError(
                     f"its weight is tied to that of {name}, so the replacement must take it over"
                 )
+
+
+def _require_hooks_kept(source: nn.Module, made: nn.Module) -> None:
+    kept, hooked = set(made.modules()), hooked_modules(source)
+    for name, part in source.named_modules():
+        if (title := name or type(part).__name__) in hooked and part not in kept:
+            raise ValueError(
+                f"{title} has a hook, which the replacement would lack; register it after parallelize"
+            )
 
 
 def _compute_with(module: nn.Module, target: Target, undo: ExitStack) -> None:

@@ -17,7 +17,8 @@ from tests.running import ROOT
 # Counts of the blocks that this folder's tests run. A new block needs a test.
 PYTHON_BLOCKS = {
     **dict.fromkeys(["README", "checkpoints", "codegen", "inventory", "layout-check", "layout-rules"], 1),
-    **dict.fromkeys(["parallelize", "recipes", "training", "vision"], 1),
+    **dict.fromkeys(["parallelize", "recipes", "vision"], 1),
+    "training": 2,
     "generation": 2,
     "layouts": 3,
     "ports": 3,
@@ -48,8 +49,10 @@ def readme_loss():
 
 def test_readme(ranks):
     (loss, ids), _ = ranks(2).run(readme_loss)
-    reference = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert loss == pytest.approx(reference(ids, labels=ids).loss.item(), rel=0.05)  # in bfloat16
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"
+    )
+    assert loss == pytest.approx(reference(ids, labels=ids).loss.item(), rel=1e-5)
 
 
 def split_both_ways(folder):
@@ -63,19 +66,26 @@ def test_parallelize(ranks, folder):
     ranks(2).run(split_both_ways, folder)
 
 
-def loss_of_second_step(folder):
-    names = {"torch": torch, "hyper_parallel": hyper_parallel, "path_or_id": folder}
-    return run_python("training", steps=[[labelled("unmasked")]] * 2, **names)["loss"].item()
+def train_as_the_manual_does(folder):
+    names = {"torch": torch, "hyper_parallel": hyper_parallel, "steps": [[labelled("unmasked")]] * 2}
+    names = run_python("training", path_or_id=folder, **names)
+    loss = names["loss"].item()
+    return loss, run_python("training", 1, **names)["loss"].item()
 
 
-def test_training(eight_ranks, folder):
-    reference = small_model().train()
-    optimizer = torch.optim.AdamW(reference.parameters(), lr=1e-5)
-    reference(**labelled("unmasked")).loss.backward()
-    torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
-    optimizer.step()
-    expected = reference(**labelled("unmasked")).loss.item()
-    assert eight_ranks.run(loss_of_second_step, folder) == pytest.approx([expected] * 8, rel=1e-6)
+def test_training_learns_from_a_checkpoint_in_bfloat16(eight_ranks, tmp_path):
+    small_model().bfloat16().save_pretrained(tmp_path)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32").train()
+    optimizer, expected = torch.optim.AdamW(reference.parameters(), lr=1e-5), []
+    for _ in range(4):
+        (loss := reference(**labelled("unmasked")).loss).backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    for in_float32, in_float16 in eight_ranks.run(train_as_the_manual_does, str(tmp_path)):
+        assert in_float32 == pytest.approx(expected[1], rel=1e-6)
+        assert in_float16 == pytest.approx(expected[3], abs=(expected[2] - expected[3]) / 2)
 
 
 def whole_head_of_a_vision_model(folder):
@@ -102,13 +112,13 @@ def test_checkpoints(ranks, folder, tmp_path):
 
 def test_generation():
     model, tokenizer = small_model(vocab_size=384), transformers.ByT5Tokenizer()
+    model.generation_config.update(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     names = run_python("generation", model=model, tokenizer=tokenizer, prompts=["Hi", "Good morning"])
-    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    assert names["sequences"].equal(model.generate(**names["batch"], max_new_tokens=64, **ends))
+    assert names["sequences"].equal(model.generate(**names["batch"], max_new_tokens=64))
 
     ids = torch.arange(10, 18)[None]
     names |= {"hyper_parallel": hyper_parallel, "system_ids": ids[:, :5], "question_ids": ids[:, 5:]}
-    expected = model.generate(ids, max_new_tokens=256, eos_token_id=2, pad_token_id=0)
+    expected = model.generate(ids, max_new_tokens=256)
     assert run_python("generation", 1, **names)["sequences"].equal(expected[:, 5:])
 
 

@@ -46,6 +46,8 @@ def _attend(
             )
     if pieces and isinstance(attention_mask, Tensor):  # it may broadcast, and else must fit
         attention_mask = attention_mask.expand(-1, -1, pieces.length, pieces.length)
+    if pieces and pieces.documents is not None and isinstance(attention_mask, LazyMask):
+        attention_mask = attention_mask.within(pieces.documents)
     mask = attention_mask if isinstance(attention_mask, LazyMask) else GivenMask(attention_mask)
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     if pieces is None:

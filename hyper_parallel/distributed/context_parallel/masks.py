@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import and_masks, packed_sequence_mask_function, sdpa_mask
 
 
 class LazyMask:
@@ -14,6 +14,15 @@ class LazyMask:
         self._description = description
         self._wholes: dict[torch.dtype, Tensor | None] = {}
         self._latest: dict[tuple[range, range, torch.dtype], Tensor] = {}
+        self._packed: LazyMask | None = None
+
+    def within(self, documents: Tensor) -> "LazyMask":
+        """Hides the other documents' tokens too. All layers of a call pass the same `documents`."""
+        if self._packed is None:
+            rule = and_masks(self._description["mask_function"], packed_sequence_mask_function(documents))
+            never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            self._packed = LazyMask(**self._description | never_skipped | {"mask_function": rule})
+        return self._packed
 
     def whole(self, dtype: torch.dtype) -> Tensor | None:
         """Additive, and one tensor for all layers. None where attention needs no mask."""

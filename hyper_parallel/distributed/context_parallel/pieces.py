@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
@@ -13,6 +14,8 @@ class Pieces:
     length: int
     size: int
     ring: bool
+    # For packed rows that the mask knows nothing of: the number of each token's document.
+    documents: Tensor | None = None
 
     def of(self, rank: int) -> range:
         """The rank's positions, without the padding."""

@@ -19,7 +19,6 @@ from hyper_parallel.distributed.encoder_parallel.contracts import (
     EncoderSegment,
     EncoderWorkItem,
 )
-from hyper_parallel.distributed.encoder_parallel.delivery import Delivery, feature_rows
 from hyper_parallel.distributed.topology import Topology
 
 _TEAM = ("cp", "tp")
@@ -41,18 +40,22 @@ def bind(spec: EncoderParallelAdapterSpec, model: nn.Module, encoder_cp: int) ->
     return spec.bind(model)
 
 
+def feature_rows(segment: EncoderSegment) -> range:
+    """Those of its image's that a segment becomes."""
+    if not (item := segment.item):
+        return range(0)
+    start, stop = segment.local_start, segment.local_start + segment.local_valid_length
+    return range(*(patches * item.output_rows // item.sequence_length for patches in (start, stop)))
+
+
 @dataclass
 class EncoderRuntime:
-    """Two fields are set for one call. `has_agreed`: the ranks are known to have the same, sound batch.
-
-    `delivery` says which features each rank needs. Without it, all get all.
-    """
+    """`has_agreed` is set for a call whose ranks are known to have the same, sound batch."""
 
     adapter: EncoderAdapter
     topology: Topology
     encoder_cp: int
     has_agreed: bool = False
-    delivery: Delivery | None = None
 
     def __post_init__(self) -> None:
         self._team = self.topology.neighbours(self.topology.size(*_TEAM))
@@ -80,9 +83,7 @@ class EncoderRuntime:
             )
         hidden = adapter.encode_local(inputs, plan[rank])
         rows = torch.cat([self._project(hidden, segment) for segment in plan[rank]])
-        if team and self.delivery:
-            rows = self.delivery.send(scale_gradient(rows, context), plan, team)
-        elif team:
+        if team:
             counts = [sum(len(feature_rows(segment)) for segment in call) for call in plan]
             rows = join_shards(scale_gradient(rows, context), 0, counts, team)
 

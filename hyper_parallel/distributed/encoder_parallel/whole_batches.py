@@ -15,9 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.distributed.agreement import Claim, agree, failing_together_before
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
-from hyper_parallel.distributed.encoder_parallel.delivery import Delivery
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
-from hyper_parallel.distributed.token_split import TokenSplit
 from hyper_parallel.distributed.topology import DATA_AXES
 from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
 
@@ -51,15 +49,13 @@ class BatchEncoder:
     model: Any
     runtime: EncoderRuntime
     adapter: WholeBatchAdapter
-    token_split: TokenSplit | None
-    returns_features: bool = True
 
     def attach(self) -> None:
         wrap_forward(self.model, self._run_model)
 
-    def without_returned_features(self) -> AbstractContextManager[None]:
-        """For a caller that reads none from the model's output. A rank then gets only its own tokens'."""
-        return changed(self, "returns_features", False)
+    def parse_images(self, call: Mapping[str, Any]) -> list[list[EncoderWorkItem]]:
+        """For each kind."""
+        return [self.runtime.adapter.parse_images(batch) for batch in self.adapter.by_kind(call)]
 
     @contextmanager
     def ahead_of_calls(self, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -74,8 +70,7 @@ class BatchEncoder:
     def _run_model(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if _ONLY_ENCODE in kwargs:
             return self._encode(kwargs[_ONLY_ENCODE])[0]
-        call, split = as_keywords(forward, args, kwargs), None if self.returns_features else self.token_split
-        outputs, unused = self._encode(call, split.tokens_by_rank(call) if split else None)
+        outputs, unused = self._encode(as_keywords(forward, args, kwargs))
         with self.adapter.serving(outputs), ExitStack() as stack:
             # The model makes checks of its own as it places the features.
             if (outputs or unused) and self.runtime.topology.size(*DATA_AXES) > 1:
@@ -87,15 +82,13 @@ class BatchEncoder:
                 )
             return forward(*args, **kwargs)
 
-    def _encode(
-        self, call: Mapping[str, Any], tokens: Sequence[range] | None = None
-    ) -> tuple[dict[int, Any], list[Tensor]]:
+    def _encode(self, call: Mapping[str, Any]) -> tuple[dict[int, Any], list[Tensor]]:
         """The tower's outputs by kind, and the features of the blanks that ran for other kinds."""
         batches, field = self.adapter.by_kind(call), self.runtime.adapter.input_fields[0]
         pixels = [batch.get(field) for batch in batches]
 
         def check() -> tuple[list[list[EncoderWorkItem]], Claim]:
-            items = [self.runtime.adapter.parse_images(batch) for batch in batches]
+            items = self.parse_images(call)
             tracked = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in pixels]
             sketched = [each for each in pixels if each is not None]
             return items, Claim(batches, [*map(bool, items), *tracked], sketched)
@@ -108,8 +101,7 @@ class BatchEncoder:
             # It decides when `fully_shard` reduces, and whether a frozen tower has a backward pass at all.
             if anywhere[len(batches) + kind] and not batch[field].requires_grad:
                 batch[field] = batch[field].detach().requires_grad_()
-            delivery = Delivery(items[kind], tokens) if tokens and items[kind] else None
-            with changed(self.runtime, "has_agreed", True), changed(self.runtime, "delivery", delivery):
+            with changed(self.runtime, "has_agreed", True):
                 output, features = self.adapter.run_tower(kind, batch)
             if items[kind]:
                 outputs[kind] = output

@@ -44,7 +44,12 @@ class Relay:
         # Every stage joins the backward pass, also one whose weights are all frozen.
         anchor = torch.empty(0, device=stage.topology.device, requires_grad=True)
         received = None if stage.is_first else _Receive.apply(anchor, stage, stage.shapes(inputs)[0])
-        output, sent = stage.run(forward, received, inputs)
+        try:
+            output, sent = stage.run(forward, received, inputs)
+        except Exception as error:
+            if stage.is_last:  # only it runs the head and the loss, and the others wait for its output
+                self._from_the_last(f"{error} ({type(error).__name__} on the last stage)")
+            raise
         if not stage.is_last:
             anchor = _Send.apply(anchor, stage, sent)
         return in_asked_form(self._shared(output, anchor), inputs.get("return_dict"), stage.model.config)
@@ -52,7 +57,7 @@ class Relay:
     def _shared(self, output: Any, anchor: Tensor) -> Any:
         """The last stage's output, with this stage's own cache."""
         stage, own = self.stage, []
-        outline: list[Any] = [None]
+        outline: Any = None
         if stage.is_last:
             fields = {name: value for name, value in output.items() if isinstance(value, Tensor | tuple)}
             counts = {
@@ -61,15 +66,23 @@ class Relay:
             own = [
                 each for value in fields.values() for each in (value if isinstance(value, tuple) else [value])
             ]
-            outline = [(type(output), counts, [(each.shape, each.dtype) for each in own])]
-        dist.broadcast_object_list(outline, group=stage.topology.group("pp"), group_src=stage.count - 1)
-        kind, counts, forms = outline[0]
+            forms = [(each.shape, each.dtype) for each in own]
+            outline = type(output), counts, forms, "cache" in output, stage.model.config.problem_type
+        if isinstance(outline := self._from_the_last(outline), str):
+            raise ValueError(outline)
+        # A classifier's loss notes in the config what kind of labels it has seen.
+        kind, counts, forms, has_a_cache, stage.model.config.problem_type = outline
         tensors = iter(_Share.apply(anchor, stage, forms, *own))
         fields = {
             name: next(tensors) if count is None else tuple(next(tensors) for _ in range(count))
             for name, count in counts.items()
         }
-        return kind(**fields, **({"cache": output["cache"]} if "cache" in output else {}))
+        return kind(**fields, **({"cache": output["cache"]} if has_a_cache else {}))
+
+    def _from_the_last(self, value: Any) -> Any:
+        box, stage = [value], self.stage
+        dist.broadcast_object_list(box, group=stage.topology.group("pp"), group_src=stage.count - 1)
+        return box[0]
 
 
 class _Receive(torch.autograd.Function):

@@ -15,8 +15,10 @@ from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
 
 
-def run_pipeline(stage: Stage, batches: Sequence[Mapping[str, Any]], schedule: str) -> Tensor:
-    """Accumulates the gradients of the batches' mean loss, and returns that on every stage."""
+def run_pipeline(
+    stage: Stage, batches: Sequence[Mapping[str, Any]], schedule: str, scale: Tensor | float
+) -> Tensor:
+    """Accumulates the gradients of the batches' mean loss times `scale`. Returns that loss on every stage."""
     device, group = stage.topology.device, stage.topology.group("pp")
     microbatch = _Microbatch(stage, batches)
     received, sent = (
@@ -27,15 +29,18 @@ def run_pipeline(stage: Stage, batches: Sequence[Mapping[str, Any]], schedule: s
     piped = PipelineStage(microbatch, stage.index, stage.count, device, received, sent, group=group)
     # With fewer batches than stages, 1F1B has nothing to interleave.
     kind = SCHEDULES[schedule] if len(batches) >= stage.count else ScheduleGPipe
-    runner = kind(piped, len(batches), loss_fn=lambda loss, _: loss / len(batches), scale_grads=False)
-    numbers, losses = torch.arange(len(batches)), []  # type: ignore[var-annotated]
+    numbers, losses = torch.arange(len(batches)), []
+
+    def scaled_share(loss: Tensor, _: Tensor) -> Tensor:
+        losses.append(loss.detach() / len(batches))
+        return loss / len(batches) * scale
+
+    runner = kind(piped, len(batches), loss_fn=scaled_share, scale_grads=False)
     stage.ties.before_forward()
     stage.ties.before_backward()
-    runner.step(
-        *[numbers] * stage.is_first, number=numbers, target=numbers, losses=losses, return_outputs=False
-    )
+    runner.step(*[numbers] * stage.is_first, number=numbers, target=numbers, return_outputs=False)
     stage.ties.after_backward()
-    total = torch.stack(losses).detach().sum().float() if stage.is_last else torch.zeros((), device=device)
+    total = torch.stack(losses).sum().float() if stage.is_last else torch.zeros((), device=device)
     dist.broadcast(total, group=group, group_src=stage.count - 1)
     return total
 

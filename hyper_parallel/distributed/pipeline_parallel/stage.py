@@ -80,8 +80,9 @@ class Stage:
         }
         if not self.is_first:
             stand_ins |= {part: Elsewhere(num_embeddings=self._vocab_size) for part in anatomy.before}
-            # The decoder may scale what it takes for embeddings, so the layers get the original.
-            stand_ins[anatomy.layers[self.layers.start - 1]].register_forward_hook(self._hand_over)
+            # The decoder may scale what it takes for embeddings, so the layers get the original again.
+            for part in (*anatomy.before, anatomy.layers[self.layers.start - 1]):
+                stand_ins[part].register_forward_hook(self._hand_over)
         if not self.is_last:
             stand_ins |= {part: Elsewhere() for part in (*anatomy.after, *anatomy.heads)}
         for owner in (self.model, anatomy.decoder, anatomy.layers):
@@ -111,7 +112,9 @@ class Stage:
         inputs = {**inputs, "return_dict": True}
         if received is not None:
             self._received = received.split(self._widths(self.layers.start, inputs), -1)
-            inputs |= {"input_ids": None, "inputs_embeds": self._received[0].contiguous()}
+            # Ids stay in the call, since a head may read them, as a classifier does to skip padding.
+            if inputs.get("inputs_embeds") is not None:
+                inputs["inputs_embeds"] = self._received[0].contiguous()
         try:
             if self.is_last:
                 return forward(**inputs), None

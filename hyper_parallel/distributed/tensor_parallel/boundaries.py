@@ -17,7 +17,13 @@ from hyper_parallel.core.collectives import (
     sum_to_shards,
 )
 from hyper_parallel.core.cuts import chunk_sizes, padded
-from hyper_parallel.distributed.wrapping import COMPUTES_OTHERWISE, Forward, as_keywords
+from hyper_parallel.distributed.wrapping import (
+    COMPUTES_OTHERWISE,
+    Forward,
+    Wrapped,
+    as_keywords,
+    wrap_forward,
+)
 
 _WRITTEN_ENTRY, _WRITTEN_SUM = "_hyper_parallel_entry", "_hyper_parallel_sum"
 
@@ -49,7 +55,7 @@ class EnterBlock:
             return
         # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
         # Not `wrap_forward` either: users' inventory snapshots hold the signature that this gives.
-        vars(module)["forward"] = partial(self._enter, module.forward)
+        vars(module)["forward"] = Wrapped(self._enter, module.forward)
 
     def _enter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.by_tokens:
@@ -130,6 +136,25 @@ class JoinVocabulary:
 
     def _after(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
         return join_shards(logits, -1, self.sizes, self.mesh.get_group()) if self.is_on else logits
+
+
+@dataclass
+class JoinAttentionWeights:
+    """For `output_attentions`. `heads` are the ranks' counts, with 0 for an idle one."""
+
+    mesh: DeviceMesh
+    heads: list[int]
+
+    def attach(self, block: nn.Module) -> None:
+        wrap_forward(block, partial(self._run, getattr(block, "config", None)))
+
+    def _run(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        is_asked = kwargs.get("output_attentions", getattr(config, "output_attentions", False))
+        if not is_asked or not isinstance(output, tuple) or getattr(output[-1], "ndim", 0) != 4:
+            return output
+        own = output[-1][:, : self.heads[self.mesh.get_local_rank()]]
+        return *output[:-1], join_shards(own, 1, self.heads, self.mesh.get_group())
 
 
 @dataclass

@@ -20,6 +20,7 @@ from hyper_parallel.distributed.tensor_parallel.blocks import (
 )
 from hyper_parallel.distributed.tensor_parallel.boundaries import (
     EnterBlock,
+    JoinAttentionWeights,
     JoinVocabulary,
     LookUpOwnRows,
     SumRows,
@@ -53,6 +54,8 @@ class TensorParallelPlan:
         columns = rows_by_rank([("query", to_output.in_features)], heads, shares)
         columns = [(range(0),) if share.idle else each for share, each in zip(shares, columns, strict=True)]
         self._end_block(block, to_output, split_use(1, to_output.in_features, columns, self._rank), own.idle)
+        own_heads = [0 if share.idle else len(share.queries) for share in shares]
+        self._edits.append(partial(JoinAttentionWeights(self._mesh, own_heads).attach, block))
         self._begin_block(block, parts.shared, by_tokens=self._sp)
         counts = {"query": len(own.queries), "key": len(own.keys)}
         settings = {

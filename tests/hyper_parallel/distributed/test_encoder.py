@@ -142,45 +142,32 @@ def test_the_collectives_do_not_grow_with_the_images(ranks):
     assert counts == [4, 4]
 
 
-def receive_features(mesh, sp, how):
+def features_that_hooks_see(mesh, sp, how):
     reference, batch = small_model("qwen3_vl"), with_labels("one huge image among small ones", "qwen3_vl")
     model, reference = beside(reference, mesh, sp=sp)
-    embeddings = []
+    features, embeddings = [], []
     for each in (model, reference):
+        each.model.visual.register_forward_hook(lambda _, args, output: features.append(output.pooler_output))
         each.get_decoder().register_forward_pre_hook(
-            lambda _, args, kwargs: embeddings.append(kwargs["inputs_embeds"].detach()), with_kwargs=True
+            lambda _, args, kwargs: embeddings.append(kwargs["inputs_embeds"]), with_kwargs=True
         )
     reference(**batch)
     if how == "train_step":
         hyper_parallel.train_step(model, batch)
-    elif how == "a plain call":
-        model(**batch)
     else:
-        config = hyper_parallel.GenerationConfig(max_new_tokens=1, context_parallel_cache=how == "shards")
+        config = hyper_parallel.GenerationConfig(max_new_tokens=1, context_parallel_cache=True)
         prompts = {name: value for name, value in batch.items() if name != "labels"}
         hyper_parallel.generate(model, generation_config=config, **prompts)
-    expected, found = embeddings[:2]
-    arrived = ~found.isnan().any(-1)
-    assert_close(found[arrived], expected[arrived])
-    return (arrived & (batch["input_ids"] == model.config.image_token_id)).nonzero()[:, 1].unique().tolist()
+    for expected, found in (features, embeddings):
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
-    ("mesh", "sp", "how", "tokens"),
-    [
-        ("cp=2", False, "train_step", [(0, 20), (20, 40)]),
-        ("cp=2", False, "shards", [(0, 20), (20, 40)]),
-        ("cp=2", False, "a whole cache", [(0, 40), (0, 40)]),
-        ("cp=2", False, "a plain call", [(0, 40), (0, 40)]),
-        ("tp=2", True, "a whole cache", [(0, 20), (20, 40)]),
-        ("cp=2,tp=2", False, "train_step", [(0, 20), (0, 20), (20, 40), (20, 40)]),
-        ("cp=2,tp=2", True, "train_step", [(0, 10), (10, 20), (20, 30), (30, 40)]),
-    ],
+    ("mesh", "sp", "how"),
+    [("cp=2", False, "train_step"), ("cp=2", False, "generate"), ("tp=2", True, "train_step")],
 )
-def test_features_go_to_the_ranks_whose_tokens_need_them(ranks, mesh, sp, how, tokens):
-    places = small_batch("one huge image among small ones", "qwen3_vl")["mm_token_type_ids"].any(0)
-    expected = [[at for at in range(*own) if places[at]] for own in tokens]
-    assert ranks(len(tokens)).run(receive_features, mesh, sp, how) == expected
+def test_hooks_see_all_features_where_the_sequence_is_cut(ranks, mesh, sp, how):
+    ranks(2).run(features_that_hooks_see, mesh, sp, how)
 
 
 def refuse_to_cut(path):

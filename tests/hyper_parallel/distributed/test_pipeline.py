@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 from hyper_parallel import clip_grad_norm_, parallelize, train_step
 from tests.models import assert_close, assert_same_gradients, beside, labelled, mesh_of, small_model
@@ -107,3 +108,30 @@ def bad_calls():
 
 def test_bad_calls_raise_on_every_stage_and_lose_nothing(ranks):
     ranks(2).run(bad_calls)
+
+
+def classify(kind, labels):
+    torch.manual_seed(0)
+    reference = kind(small_model(pad_token_id=0).config).double().eval()
+    model, _ = beside(reference, "pp=2")
+    ids = torch.tensor([[5, 6, 7, 8], [9, 4, 0, 0]])
+    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    with pytest.raises((ValueError, IndexError), match="out of bounds"):
+        model(**inputs, labels=labels + 7)
+    found, expected = (each(**inputs, labels=labels) for each in (model, reference))
+    assert_close(found.logits, expected.logits)
+    assert model.config.problem_type == reference.config.problem_type
+    for output in (found, expected):
+        output.loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels"),
+    [
+        (transformers.Qwen3ForSequenceClassification, torch.tensor([0, 1])),
+        (transformers.Qwen3ForTokenClassification, torch.tensor([[0, 1, 1, 0], [1, 0, 1, 1]])),
+    ],
+)
+def test_classifiers_match_on_right_padded_rows(ranks, kind, labels):
+    ranks(2).run(classify, kind, labels)

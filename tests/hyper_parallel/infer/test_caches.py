@@ -171,6 +171,26 @@ def test_pairs_that_a_window_may_have_shortened_are_refused():
         after(model, [(layer.keys, layer.values) for layer in prefill(model, IDS[:, :15]).layers])
 
 
+def test_a_prefix_with_images_must_come_from_prefill():
+    model, batch = small_model("qwen2_vl"), small_batch("one image", "qwen2_vl")
+    with torch.no_grad():
+        config = GenerationConfig(prefix_past_key_values=model(**batch, use_cache=True).cache)
+    with pytest.raises(ValueError, match="make the prefix with"):
+        generate(model, batch["input_ids"][:, -1:], config)
+
+
+def share_a_cache_between_other_weights():
+    model = small_model()
+    model.lm_head.weight.data += dist.get_rank()
+    config = GenerationConfig(context_parallel_cache=True, context_process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="theirs differ"):
+        generate(model, IDS, config)
+
+
+def test_the_ranks_of_a_cache_must_hold_the_same_weights(ranks):
+    ranks(2).run(share_a_cache_between_other_weights)
+
+
 def past_phi3s_short_context():
     factors = {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 8.0, "rope_theta": 1e4}
     for rope in ({}, {"rope_parameters": {"rope_type": "longrope", **factors}}):

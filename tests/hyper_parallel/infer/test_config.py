@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from hyper_parallel.infer.config import THE_MODELS_OWN
 from hyper_parallel.infer.utils import GenerationConfig
 
 PREFIX = {"prefix_past_key_values": ()}
@@ -13,8 +14,8 @@ def test_defaults():
         "top_k": 50,
         "top_p": 1.0,
         "do_sample": False,
-        "eos_token_id": 2,
-        "pad_token_id": 0,
+        "eos_token_id": THE_MODELS_OWN,
+        "pad_token_id": THE_MODELS_OWN,
         "repetition_penalty": 1.0,
         "use_cache": True,
         "context_parallel_cache": False,

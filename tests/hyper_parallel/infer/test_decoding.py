@@ -41,6 +41,18 @@ def same_as_transformers(model, inputs, **settings):
     return found[:, inputs["input_ids"].shape[1] :]
 
 
+def test_unset_ids_are_the_models_own():
+    model, inputs = model_and_inputs()
+    start, config = inputs["input_ids"].shape[1], GenerationConfig(max_new_tokens=8)
+    endless = ours(model, inputs)
+    model.generation_config.update(eos_token_id=[int(endless[0, start + 2])], pad_token_id=7)
+    found = generate(model, generation_config=config, **inputs)
+    assert found.equal(model.generate(**inputs, max_new_tokens=8))
+    assert found[0, start + 3 :].tolist() == [7] * 5
+    assert ours(model, inputs).equal(endless)
+    assert config == GenerationConfig(max_new_tokens=8)
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_tokens_and_every_steps_logits(case, use_cache):

@@ -1,0 +1,45 @@
+"""Finds changes to a model after it was split, which would give wrong gradients and no error."""
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.wrapping import installed_forwards, still_runs
+
+
+class LaterChanges:
+    def __init__(self, model: nn.Module, topology: Topology) -> None:
+        self._forwards = installed_forwards(model)
+        self._places = {
+            (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
+        }
+        # Under pp alone, a parameter has no replica to keep in step.
+        self._axes = [axis for axis in ("dp", "fsdp", "cp", "tp") if topology.size(axis) > 1]
+
+    def require_none(self, outermost: nn.Module) -> None:
+        """`outermost` is the model, or a wrapper around it."""
+        if self._axes and self._unmanaged(outermost):
+            for unit in (module for module in outermost.modules() if isinstance(module, FSDPModule)):
+                unit.reshard()  # a gathered parameter is no DTensor either
+            if name := self._unmanaged(outermost):
+                raise ValueError(
+                    f"{name} was added or replaced after parallelize, so nothing would reduce its gradient "
+                    f"over {', '.join(self._axes)}, and the ranks' copies would drift apart; "
+                    "make it part of the model before parallelize, or freeze it"
+                )
+        for module, forward in self._forwards.items():
+            if not still_runs(forward, module):
+                raise ValueError(
+                    f"the forward of a {type(module).__name__} was replaced after parallelize, which "
+                    "removed its collectives; replace it before parallelize, or wrap it with functools.wraps"
+                )
+
+    def _unmanaged(self, outermost: nn.Module) -> str | None:
+        for prefix, module in outermost.named_modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.requires_grad and not (
+                    (module, name) in self._places and isinstance(weight, DTensor)
+                ):
+                    return f"{prefix}.{name}".lstrip(".")
+        return None
