@@ -1,5 +1,6 @@
 """From a model, or from its files, to a split model."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +13,13 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.assembly import Assembly
+from hyper_parallel.distributed.checkpoint.export_methods import make_exports_collective
 from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
 from hyper_parallel.distributed.checkpoint.together import on_each_rank
 from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.reordered_rows.marking import mark_reordered_weights
 from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.stored_names import mark_other_forms
 from hyper_parallel.distributed.topology import Topology
 from hyper_parallel.distributed.whole_model import make_methods_collective
 from hyper_parallel.models import recipe_for
@@ -39,7 +43,7 @@ class Instructions:
 
     @classmethod
     def of(cls, recipe: Any, config: Any) -> "Instructions":
-        path = recipe_for(config) if recipe is None else Path(recipe)
+        path = recipe_for(config) if recipe is None else Path(recipe).expanduser()
         return cls(str(path), load_recipe(path))
 
     @property
@@ -68,7 +72,10 @@ def split(
         apply_recipe(model, assembly, instructions.recipe, from_first_rank=from_first_rank)
     except ValueError as error:
         raise ValueError(f"recipe={instructions.title!r}: {error}") from error
+    mark_reordered_weights(model)
+    mark_other_forms(model)
     make_methods_collective(model)
+    make_exports_collective(model)
     return model, assembly
 
 
@@ -80,7 +87,7 @@ def load_split(
     loading_options: dict[str, Any],
 ) -> Any:
     """`instruct` gets the config."""
-    topology = Topology(mesh)
+    topology, path_or_id = Topology(mesh), os.path.expanduser(path_or_id)  # noqa: PTH111  (maybe a hub id)
 
     def gather(value: Any) -> list[Any]:
         return topology.gather(value, *AXES)

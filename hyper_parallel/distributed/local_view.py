@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.core.collectives import scale_gradient, sum_over_group
 from hyper_parallel.core.shard.dtensors import shard_of, with_shard
+from hyper_parallel.distributed.reordered_rows.tensor import relabelled
 
 _ATTRIBUTE = "_hyper_parallel_view"
 # Up to this many elements, an all-reduce costs more in waiting than in moving.
@@ -186,5 +187,6 @@ class _ToLocal(torch.autograd.Function):
             return None, None
         if gradient.requires_grad:  # for a second derivative
             sizes = {"shape": like.shape, "stride": like.stride()}
-            return DTensor.from_local(gradient.contiguous(), like.device_mesh, ctx.placements, **sizes), None
+            whole = DTensor.from_local(gradient.contiguous(), like.device_mesh, ctx.placements, **sizes)
+            return relabelled(whole, type(like)), None
         return with_shard(like, gradient.contiguous(), ctx.placements), None

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _MAP, _PROBLEM = "_hyper_parallel_stored", "_hyper_parallel_unmapped"
+_OTHER_FORM = "_hyper_parallel_weights_in_another_form"
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ def note_replacement(source: nn.Module, replacement: nn.Module) -> nn.Module:
             f"{type(replacement).__name__} holds other weights than the {type(source).__name__} that it "
             "replaces, and no weight_map() of its own says how they correspond"
         )
+    if is_changed or any(
+        name in theirs and own[name].shape == theirs[name].shape and list(blocks) != list(stored[name])
+        for name, blocks in found.items()
+    ):
+        vars(replacement)[_OTHER_FORM] = True
     return replacement.train(source.training)
 
 
@@ -96,6 +104,26 @@ def weight_map_of(module: nn.Module) -> dict[str, Sequence[StoredBlock]]:
         for prefix, child in module.named_children()
         for name, blocks in weight_map_of(child).items()
     }
+
+
+def mark_other_forms(model: nn.Module) -> None:
+    """A plain model would take other values under its own names. A key that it lacks makes it complain."""
+    for module in model.modules():
+        if _OTHER_FORM in vars(module):
+            module.register_state_dict_post_hook(_add_mark)
+            module.register_load_state_dict_pre_hook(_drop_mark)
+
+
+def without_marks(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state_dict.items() if not key.endswith(_OTHER_FORM)}
+
+
+def _add_mark(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    state_dict[prefix + _OTHER_FORM] = torch.ones(())
+
+
+def _drop_mark(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    state_dict.pop(prefix + _OTHER_FORM, None)
 
 
 def require_a_weight_map(model: nn.Module) -> None:

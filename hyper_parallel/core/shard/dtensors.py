@@ -57,11 +57,11 @@ def token_of(tensor: DTensor) -> object:
 
 
 def with_shard(like: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:
-    """A DTensor of the mesh, shape and dtype of `like`. Unknown to autograd."""
+    """A DTensor of the class, mesh, shape and dtype of `like`. Unknown to autograd."""
     spec = like._spec
     if placements != spec.placements:
         spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
-    return wrap(local, spec)
+    return DTensor.__new__(type(like), local, spec, requires_grad=False)
 
 
 def make_spec(

@@ -71,6 +71,21 @@ class Part:
     shape: tuple[int, ...]
 
 
+# Each with the name of the stored tensor that it is a part of.
+Parts = list[tuple[str, Part]]
+
+
+def in_order(part: Part, order: Sequence[range]) -> Iterator[Part]:
+    """The pieces of `part` at their right places, where its tensor holds the ranges of rows in `order`."""
+    start = 0
+    for rows in order:
+        shared = part.box.overlap(part.box.along(0, range(start, start + len(rows))))
+        if shared.size:
+            kept = rows[shared.ranges[0].start - start : shared.ranges[0].stop - start]
+            yield Part(shared.within(part.box).of(part.values), shared.along(0, kept), part.shape)
+        start += len(rows)
+
+
 def part_of(tensor: Tensor) -> Part:
     """What this rank holds. Writing to its values changes `tensor`."""
     tensor, box = tensor.detach(), Box.whole(tensor.shape)

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from hyper_parallel.distributed.checkpoint.folders import sole_writer, sync_folder, write_durably
 
 FORMAT = 1
 NAME = "hyper_parallel_checkpoint.json"
@@ -42,9 +44,9 @@ class Manifest:
     def commit(self) -> None:
         contents = {"format": FORMAT, "save": self.save.name, "files": self.files}
         write_durably(self.save / NAME, (json.dumps(contents, indent=1, sort_keys=True) + "\n").encode())
-        _sync_folder(self.save)
+        sync_folder(self.save)
         (self.save / NAME).replace(self.save.parent / NAME)
-        _sync_folder(self.save.parent)
+        sync_folder(self.save.parent)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -66,15 +68,20 @@ def read_manifest(folder: Path) -> Manifest:
     )
 
 
-def begin_save(folder: Path) -> str:
-    """The name of a new, empty subfolder. What interrupted saves left is removed first, to make room."""
-    folder.mkdir(parents=True, exist_ok=True)
-    remove_unused_saves(folder)
-    (save := folder / f"hyper_parallel_save_{secrets.token_hex(8)}").mkdir()
-    return save.name
+@contextlib.contextmanager
+def new_save(folder: Path) -> Iterator[str]:
+    """The name of an empty subfolder. What interrupted saves left is removed first, to make room."""
+    with sole_writer(folder):
+        _remove_unused_saves(folder)
+        (save := folder / f"hyper_parallel_save_{secrets.token_hex(8)}").mkdir()
+        try:
+            yield save.name
+        finally:
+            with contextlib.suppress(OSError):
+                _remove_unused_saves(folder)
 
 
-def remove_unused_saves(folder: Path) -> None:
+def _remove_unused_saves(folder: Path) -> None:
     """Only files of the names that a save writes, in subfolders of the names that it makes."""
     try:
         current = read_manifest(folder).save if (folder / NAME).exists() else None
@@ -96,13 +103,6 @@ def fingerprints(save: Path, rank: int) -> dict[str, tuple[int, int]]:
     return {name: _fingerprint(save / name) for name, writer in writers.items() if writer == rank}
 
 
-def write_durably(path: Path, contents: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def _own_files(save: Path) -> list[str]:
     return [path.name for path in save.iterdir() if _OWN_FILE.fullmatch(path.name)]
 
@@ -113,12 +113,3 @@ def _fingerprint(path: Path) -> tuple[int, int]:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
         return file.tell(), crc
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some file systems can't
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.distributed.checkpoint.weights import Parts, Weights
+from hyper_parallel.distributed.checkpoint.boxes import Parts
+from hyper_parallel.distributed.checkpoint.weights import Weights
 
 # These say how a step is computed, which is for the new job to choose.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -22,11 +23,9 @@ Record = dict[str, Any]
 def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, Parts]:
     """This rank's record, and its parts of the sharded state."""
     parts: Parts = []
-    groups, state = [], dict[str, Any]()
-    for group, members in zip(optimizer.param_groups, _members(optimizer, weights), strict=True):
+    state: dict[str, Any] = {}
+    for members in _members(optimizer, weights):
         names = [name for name in members if name not in weights.copies]
-        options = {key: _on_cpu(value) for key, value in group.items() if key not in _NOT_SAVED}
-        groups.append({"options": options, "names": _as_stored(names, weights)})
         for name in names:
             weight = weights.tensors[name]
             if own := optimizer.state.get(weight):
@@ -34,7 +33,20 @@ def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, Parts]:
                 small = {key: _on_cpu(value) for key, value in own.items() if key not in sharded}
                 state |= {each: {"sharded": sharded, "small": small} for each in weights.stored_names(name)}
                 parts += _parts(weights, name, {key: own[key] for key in sharded})
-    return {"kind": type(optimizer).__name__, "groups": groups, "state": state}, parts
+    return {"kind": type(optimizer).__name__, "groups": groups_of(optimizer, weights), "state": state}, parts
+
+
+def groups_of(optimizer: Optimizer | None, weights: Weights) -> list[dict[str, Any]]:
+    """As a record has them."""
+    if optimizer is None:
+        return []
+    return [
+        {
+            "options": {key: _on_cpu(value) for key, value in group.items() if key not in _NOT_SAVED},
+            "names": _as_stored([name for name in members if name not in weights.copies], weights),
+        }
+        for members, group in zip(_members(optimizer, weights), optimizer.param_groups, strict=True)
+    ]
 
 
 def merge(records: Iterable[Record]) -> Record | None:
@@ -82,6 +94,25 @@ def prepare(optimizer: Optimizer, weights: Weights, record: Record | None) -> tu
     return {"state": state, "param_groups": groups}, parts
 
 
+def require_no_group_divided(record: Record, groups_by_rank: list[list[dict[str, Any]]]) -> None:
+    """Its pieces would all get the saved options. Only stages may share a group, and then with equal ones."""
+    saved = {name: index for index, group in enumerate(record["groups"]) for name in group["names"]}
+    anywhere: dict[int, tuple[str, Any]] = {}
+    for groups in groups_by_rank:
+        here: dict[int, tuple[str, Any]] = {}
+        for group in groups:
+            for name in filter(saved.__contains__, group["names"]):
+                first, its_group = here.setdefault(saved[name], (name, group))
+                if its_group is group:
+                    first, its_group = anywhere.setdefault(saved[name], (name, group))
+                    if its_group["options"] == group["options"]:
+                        continue
+                raise ValueError(
+                    f"its optimizer had {first} and {name} in one group, and this one has them in two, whose "
+                    "options it would overwrite; make the groups as they were, or leave optimizer= out"
+                )
+
+
 def _saved_options(index: int, names: list[str], weights: Weights, record: Record) -> dict[str, Any]:
     saved = {name: group["options"] for group in record["groups"] for name in group["names"]}
     for name in names:
@@ -93,7 +124,7 @@ def _saved_options(index: int, names: list[str], weights: Weights, record: Recor
     )
     known = [name for name in known if name not in copies] or known
     if not known:  # a stage may have no member of a group
-        return record["groups"][index]["options"] if index < len(record["groups"]) else {}
+        return record["groups"][index]["options"] if not names and index < len(record["groups"]) else {}
     for name in known:
         if saved[name] != saved[known[0]]:
             raise ValueError(f"its optimizer had other options for {name} than for {known[0]}, now one group")

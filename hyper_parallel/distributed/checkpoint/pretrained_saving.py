@@ -1,38 +1,77 @@
 """Writes a split model as a plain transformers folder."""
 
-import math
+import contextlib
+import inspect
 import os
+import shutil
+from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from hyper_parallel.distributed.checkpoint.boxes import Box
+from hyper_parallel.distributed.checkpoint import adapters
+from hyper_parallel.distributed.checkpoint.collecting import collect
+from hyper_parallel.distributed.checkpoint.export_folder import drafting, publish, require_no_adapter
+from hyper_parallel.distributed.checkpoint.folders import as_folder
+from hyper_parallel.distributed.checkpoint.roll_call import require_all_ranks
 from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
-from hyper_parallel.distributed.checkpoint.weights import weights_of
 from hyper_parallel.distributed.parameters import shadowed
-from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.stored_names import require_a_weight_map
+
+_MODEL_CARD = "README.md"
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *args: Any, **options: Any) -> None:
     """Writes a folder that plain transformers loads. Every rank calls this.
 
     The first rank collects the weights in its CPU memory and writes them; the others only send their shards.
-    Further arguments (`max_shard_size`) go to transformers' `save_pretrained`.
+    An export that is there stays whole until the new one is. Further arguments (`max_shard_size`) go to
+    transformers' `save_pretrained`, and a `state_dict` may hold each rank's own shards and stage.
     """
-    inner = on_each_rank(lambda: _transformers_model(model))
-    on_each_rank(lambda: require_a_weight_map(inner))
-    on_first_rank(lambda: _make(folder))
-    weights, parameters = _collect(inner)
+    require_all_ranks("save_pretrained")
+    inner, path, options = on_each_rank(lambda: _checked(model, folder, args, options))
+    is_adapter = adapters.writes_an_adapter(inner)
+    by_rank = from_all_ranks(on_each_rank(lambda: adapters.shares_of(inner, options)))
+    with contextlib.ExitStack() as stack:
 
-    def write() -> None:
-        # For the index. A stage would count only its own.
-        with shadowed(inner, {"num_parameters": lambda *_, **__: parameters}):
-            type(inner).save_pretrained(inner, folder, *args, **{"state_dict": weights, **options})
+        def begin() -> Path:
+            if not is_adapter:
+                require_no_adapter(path)
+            return stack.enter_context(drafting(path))
 
-    on_first_rank(write)
+        draft = on_first_rank(begin)
+        weights, parameters = collect(inner, options.pop("state_dict", None))
+
+        def write() -> None:
+            if is_adapter and (path / _MODEL_CARD).is_file():  # which peft adds to
+                shutil.copyfile(path / _MODEL_CARD, draft / _MODEL_CARD)
+            # For the index. A stage would count only its own.
+            with shadowed(inner, {"num_parameters": lambda *_, **__: parameters}):
+                type(inner).save_pretrained(inner, str(draft), state_dict=dict(weights), **options)
+            adapters.add_other_stages(draft, [share for shares in by_rank for share in shares], weights)
+            publish(draft, options.get("variant"))
+
+        on_first_rank(write)
+    from_all_ranks(None)  # so that the folder is at rest when any rank returns
+
+
+def _checked(
+    model: nn.Module, folder: Any, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, Path, dict[str, Any]]:
+    """The model that writes, the folder, and all further arguments by name."""
+    inner, path = _transformers_model(model), as_folder(folder)
+    require_a_weight_map(inner)
+    if adapters.writes_an_adapter(inner):
+        adapters.require_a_plain_models_adapter(inner)
+    names = list(inspect.signature(type(inner).save_pretrained).parameters)[2:]
+    options = dict(zip(names[: len(args)], args, strict=True), **options)
+    if options.get("distributed_checkpoint") and world()[1] > 1:
+        raise ValueError(
+            "distributed_checkpoint=True is for models that transformers split; see save_checkpoint"
+        )
+    if options.get("push_to_hub"):  # transformers would name the repository after the subfolder
+        options.setdefault("repo_id", path.name)
+    return inner, path, options
 
 
 def _transformers_model(model: nn.Module) -> Any:
@@ -40,57 +79,3 @@ def _transformers_model(model: nn.Module) -> Any:
         if hasattr(type(part), "save_pretrained"):
             return part
     raise ValueError(f"model={type(model).__name__} is no transformers model; see save_checkpoint")
-
-
-def _make(folder: str | os.PathLike[str]) -> None:
-    """Before the weights are sent. Given a file, transformers only logs that it saves nothing."""
-    os.makedirs(folder, exist_ok=True)  # noqa: PTH103
-
-
-def _collect(model: nn.Module) -> tuple[dict[str, Tensor], int]:
-    """On the first rank the whole state dict, with tied weights as one tensor, and the parameter count."""
-    weights, state, rank = on_each_rank(lambda: weights_of(model)), state_of(model), world()[0]
-    originals = weights.originals
-    if state and 0 not in state.topology.mesh.mesh:  # a mesh of its own, beside the first rank's
-        originals = {}
-    parts = on_each_rank(
-        lambda: {
-            (key, part.box): part
-            for name, each in originals.items()
-            for key, part in weights.parts(name, each)
-        }
-    )
-    own_kinds = {
-        block.name: (block.shape, tensor.dtype, isinstance(tensor, nn.Parameter))
-        for name, tensor in originals.items()
-        for block in weights.blocks[name]
-    }
-    senders: dict[tuple[str, Box], int] = {}
-    aliases: dict[str, str] = {}
-    kinds: dict[str, tuple[tuple[int, ...], torch.dtype, bool]] = {}
-    for sender, (offered, its_kinds, its_aliases) in enumerate(
-        from_all_ranks((list(parts), own_kinds, weights.aliases))
-    ):
-        aliases |= its_aliases
-        kinds |= its_kinds
-        for key in offered:
-            senders.setdefault(key, sender)
-
-    def allocate() -> dict[str, Tensor]:
-        return {
-            name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype, _) in kinds.items()
-        }
-
-    whole = on_each_rank(allocate if rank == 0 else dict)
-    device = state.topology.device if state else next(model.parameters()).device
-    for (name, box), sender in senders.items():
-        if rank == sender == 0:
-            box.of(whole[name]).copy_(parts[name, box].values)
-        elif rank == sender:
-            dist.send(parts[name, box].values.contiguous(), 0)
-        elif rank == 0:
-            received = torch.empty(box.shape, dtype=whole[name].dtype, device=device)
-            dist.recv(received, sender)
-            box.of(whole[name]).copy_(received)
-    count = sum(math.prod(shape) for shape, _, is_parameter in kinds.values() if is_parameter)
-    return whole | {name: whole[first] for name, first in aliases.items() if whole}, count

@@ -1,8 +1,8 @@
 """Saves a model and its optimizer, and loads them on any mesh."""
 
 import contextlib
-import io
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hyper_parallel.distributed.checkpoint import manifest, optimizer_state
-from hyper_parallel.distributed.checkpoint.boxes import Part
-from hyper_parallel.distributed.checkpoint.shard_files import read_parts, write_parts
+from hyper_parallel.distributed.checkpoint import manifest, optimizer_state, settings, small_state
+from hyper_parallel.distributed.checkpoint.boxes import Part, Parts
+from hyper_parallel.distributed.checkpoint.folders import as_folder, write_durably
+from hyper_parallel.distributed.checkpoint.roll_call import require_all_ranks
+from hyper_parallel.distributed.checkpoint.shard_files import read_parts, stored_dtypes, write_parts
 from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
-from hyper_parallel.distributed.checkpoint.weights import Parts, Weights, weights_of
+from hyper_parallel.distributed.checkpoint.weights import Weights, weights_of
+from hyper_parallel.distributed.state import state_of
 
 # Models that differ in these may have weights of the same names and shapes.
 _TELLING_FIELDS = ("model_type", "num_attention_heads")
@@ -29,59 +32,72 @@ def save_checkpoint(
     A checkpoint that is there stays whole until the new one is. `extra` is the first rank's own small state,
     such as a step number or a scheduler's `state_dict()`, and `load_checkpoint` returns it.
     """
-    path, rank = on_each_rank(lambda: _as_path(folder)), world()[0]
+    require_all_ranks("save_checkpoint")
+    path, rank = on_each_rank(lambda: as_folder(folder)), world()[0]
     weights = on_each_rank(lambda: weights_of(model))
     record, parts = on_each_rank(lambda: _offer(weights, optimizer))
     records, facts = from_all_ranks(record), _facts(model, weights)
+    extras = from_all_ranks(on_each_rank(lambda: small_state.tensors_in(extra)))
+    if (state := state_of(model)) and state.stage:
+        small_state.require_no_stages_own(extras)
 
     def serialise() -> bytes:
+        small_state.serialised("extra", extra)
+        small = {"model": facts, "settings": settings.settings_of(model), "extra": extra}
         merged = optimizer_state.merge(filter(None, records))
-        _serialised("extra", extra)
-        return _serialised("optimizer", {"model": facts, "optimizer": merged, "extra": extra})
+        return small_state.serialised("optimizer", small | {"optimizer": merged})
 
-    small_state = on_each_rank(serialise if rank == 0 else bytes)
-    save = path / on_first_rank(lambda: manifest.begin_save(path))
-    try:
+    contents = on_each_rank(serialise if rank == 0 else bytes)
+    with contextlib.ExitStack() as stack:
+        save = path / on_first_rank(lambda: stack.enter_context(manifest.new_save(path)))
         on_each_rank(lambda: _require_shared(save))
         write_parts(save, parts)
-        on_first_rank(lambda: manifest.write_durably(save / manifest.SMALL_STATE, small_state))
+        on_first_rank(lambda: write_durably(save / manifest.SMALL_STATE, contents))
         files = from_all_ranks(on_each_rank(lambda: manifest.fingerprints(save, rank)))
         on_first_rank(manifest.Manifest(save, {name: own[name] for own in files for name in own}).commit)
-    finally:
-        if rank == 0:
-            with contextlib.suppress(OSError):
-                manifest.remove_unused_saves(path)
     from_all_ranks(None)  # so that the folder is at rest when any rank returns
 
 
 def load_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    allow: Collection[str] = (),
 ) -> Any:
     """Loads what `save_checkpoint` wrote on any mesh, and returns its `extra`. Every rank calls this.
 
     A checkpoint that is damaged or doesn't fit raises ValueError on every rank, and changes nothing.
+    `allow` names the config's fields that may differ from the saved model's, and "dtype" if the weights' may.
     """
-    found = on_each_rank(lambda: manifest.read_manifest(_as_path(folder)))
+    require_all_ranks("load_checkpoint")
+    on_each_rank(lambda: _require_names(allow))
+    found = on_each_rank(lambda: manifest.read_manifest(as_folder(folder)))
     if len(set(from_all_ranks(found.save.name))) > 1:
         raise ValueError(f"folder={str(folder)!r} does not hold the same checkpoint on all ranks")
     on_each_rank(lambda: found.verify(*world()))
     weights = on_each_rank(lambda: weights_of(model))
     facts = _facts(model, weights)
+    groups = from_all_ranks(on_each_rank(lambda: optimizer_state.groups_of(optimizer, weights)))
 
     def read() -> tuple[list[Part], dict[str, Any], Any]:
         small = torch.load(found.save / manifest.SMALL_STATE, map_location="cpu", weights_only=True)
         state: dict[str, Any] = {}
         parts: Parts = []
+        own = _parts(weights, weights.tensors)
         try:
             _require_same_model(small["model"], facts)
+            settings.require_same_settings(small.get("settings", {}), settings.settings_of(model), allow)
+            dtypes = {key: part.values.dtype for key, part in own}
+            settings.require_no_rounding(stored_dtypes(found.save), dtypes, allow)
             if optimizer is not None:
                 state, parts = optimizer_state.prepare(optimizer, weights, small["optimizer"])
+                optimizer_state.require_no_group_divided(small["optimizer"], groups)
         except ValueError as error:
             raise ValueError(f"the checkpoint in folder={str(folder)!r} doesn't fit: {error}") from None
         # Beside the model, which must not change until every rank has read everything.
         beside = [
-            (key, replace(part, values=torch.empty_like(part.values, device="cpu")))
-            for key, part in _parts(weights, weights.tensors)
+            (key, replace(part, values=torch.empty_like(part.values, device="cpu"))) for key, part in own
         ]
         read_parts(found.save, parts + beside)
         return [part for _, part in reversed(beside)], state, small["extra"]
@@ -94,10 +110,9 @@ def load_checkpoint(
     return extra
 
 
-def _as_path(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike):
-        raise ValueError(f"folder={type(folder).__name__} is no path; the folder comes before the model")
-    return Path(folder)
+def _require_names(allow: Any) -> None:
+    if isinstance(allow, str) or not all(isinstance(name, str) for name in allow):
+        raise ValueError(f"allow={allow!r} is no list of names")
 
 
 def _parts(weights: Weights, tensors: dict[str, torch.Tensor]) -> Parts:
@@ -110,21 +125,8 @@ def _parts(weights: Weights, tensors: dict[str, torch.Tensor]) -> Parts:
 
 def _offer(weights: Weights, optimizer: Optimizer | None) -> tuple[Any, Parts]:
     record, parts = (None, []) if optimizer is None else optimizer_state.describe(optimizer, weights)
-    _serialised("optimizer", record)
+    small_state.serialised("optimizer", record)
     return record, parts + _parts(weights, weights.originals)
-
-
-def _serialised(argument: str, value: Any) -> bytes:
-    """Refuses now what could not be loaded later."""
-    try:
-        torch.save(value, buffer := io.BytesIO())
-        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise ValueError(
-            f"{argument} holds something other than numbers, strings, tensors, and lists and dicts of them; "
-            "save an object as its state_dict()"
-        ) from error
-    return buffer.getvalue()
 
 
 def _require_shared(save: Path) -> None:

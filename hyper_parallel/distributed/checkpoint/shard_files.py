@@ -13,9 +13,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, Te
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from hyper_parallel.distributed.checkpoint.boxes import Part
+from hyper_parallel.distributed.checkpoint.boxes import Part, Parts
 from hyper_parallel.distributed.checkpoint.together import world
-from hyper_parallel.distributed.checkpoint.weights import Parts
 
 
 def write_parts(folder: Path, parts: Parts) -> None:
@@ -28,6 +27,20 @@ def read_parts(folder: Path, parts: Parts) -> None:
     """Needs no other rank."""
     with _plain_errors():
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(parts), no_dist=True)
+
+
+def stored_dtypes(folder: Path) -> dict[str, torch.dtype]:
+    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    return {name: each.properties.dtype for name, each in stored.items()}
+
+
+def chunk_of(part: Part) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(part.box.offsets), torch.Size(part.box.shape))
+
+
+def write_item(name: str, part: Part) -> dcp.WriteItem:
+    data = TensorWriteData(chunk_of(part), TensorProperties(part.values.dtype), torch.Size(part.shape))
+    return dcp.WriteItem(MetadataIndex(name, part.box.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 @contextlib.contextmanager
@@ -44,10 +57,6 @@ def _plain_errors() -> Iterator[None]:
         raise OSError(f"{type(error).__name__} on rank {rank}: {error}") from failed
 
 
-def _chunk(part: Part) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(part.box.offsets), torch.Size(part.box.shape))
-
-
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
         """Without the folder, since a pickled Path doesn't open in every version of Python."""
@@ -60,17 +69,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self._parts = {(name, part.box.offsets): part for name, part in parts}
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            dcp.WriteItem(
-                MetadataIndex(name, part.box.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    _chunk(part), TensorProperties(part.values.dtype), torch.Size(part.shape)
-                ),
-            )
-            for (name, _), part in self._parts.items()
-        ]
-        return dcp.SavePlan(items)
+        return dcp.SavePlan([write_item(name, part) for (name, _), part in self._parts.items()])
 
     def lookup_object(self, index: MetadataIndex) -> Any:
         return self._parts[index.fqn, tuple(index.offset or ())].values
@@ -86,7 +85,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         stored: dict[str, Any] = self.metadata.state_dict_metadata
         items = []
         for (name, _), part in self._parts.items():
-            items += create_read_items_for_chunk_list(name, stored[name], [_chunk(part)])
+            items += create_read_items_for_chunk_list(name, stored[name], [chunk_of(part)])
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:

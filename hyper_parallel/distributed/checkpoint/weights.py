@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.checkpoint.boxes import Box, Part, part_of
-from hyper_parallel.distributed.local_view import viewed_parameters
+from hyper_parallel.distributed.checkpoint.boxes import Box, Part, Parts
+from hyper_parallel.distributed.reordered_rows.tensor import parts_of
 from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.stored_names import StoredBlock, as_itself, weight_map_of
-
-# Each with the name of the stored tensor that it is a part of.
-Parts = list[tuple[str, Part]]
+from hyper_parallel.distributed.stored_names import StoredBlock, as_itself, weight_map_of, without_marks
 
 
 @dataclass(frozen=True)
@@ -19,14 +16,13 @@ class Weights:
     """A tied weight has the first of its names, and `aliases` maps the others to that, as they are stored.
 
     `copies` are those that this rank holds only as a pipeline's copy of another stage's. `blocks` says which
-    stored tensors each is made of, and `orders` in which order a reordered one holds its rows.
+    stored tensors each is made of.
     """
 
     tensors: dict[str, Tensor]
     aliases: dict[str, str]
     copies: frozenset[str]
     blocks: dict[str, Sequence[StoredBlock]]
-    orders: dict[str, Sequence[range]]
 
     @property
     def originals(self) -> dict[str, Tensor]:
@@ -37,24 +33,12 @@ class Weights:
 
     def parts(self, name: str, tensor: Tensor) -> Parts:
         """Views of `tensor`, which is laid out like the weight `name`."""
-        held = part_of(tensor)
-        in_order = list(_in_order(held, self.orders[name])) if name in self.orders else [held]
         return [
             (block.name, found)
-            for part in in_order
+            for part in parts_of(tensor)
             for block in self.blocks[name]
             for found in _in(part, block)
         ]
-
-
-def _in_order(part: Part, order: Sequence[range]) -> Iterator[Part]:
-    start = 0
-    for rows in order:
-        shared = part.box.overlap(part.box.along(0, range(start, start + len(rows))))
-        if shared.size:
-            kept = rows[shared.ranges[0].start - start : shared.ranges[0].stop - start]
-            yield Part(shared.within(part.box).of(part.values), shared.along(0, kept), part.shape)
-        start += len(rows)
 
 
 def _in(part: Part, block: StoredBlock) -> Iterator[Part]:
@@ -73,16 +57,16 @@ def weights_of(model: nn.Module) -> Weights:
     stage = state.stage if state and state.stage and state.stage.is_last else None
     copied = {stage.model.get_parameter(name): name for name in stage.ties.origins} if stage else {}
     mapped = {
-        _plain(name): [StoredBlock(_plain(each.name), each.shape, each.at) for each in blocks]
+        plain_name(name): [StoredBlock(plain_name(each.name), each.shape, each.at) for each in blocks]
         for name, blocks in weight_map_of(model).items()
     }
     names: dict[Tensor, str] = {}
     aliases: dict[str, str] = {}
     blocks: dict[str, Sequence[StoredBlock]] = {}
-    for key, tensor in model.state_dict(keep_vars=True).items():
+    for key, tensor in without_marks(model.state_dict(keep_vars=True)).items():
         if not isinstance(tensor, Tensor):
             raise NotImplementedError(f"the model's state {key} is a {type(tensor).__name__}, not a tensor")
-        name = first = _plain(key)
+        name = first = plain_name(key)
         if stage and tensor in copied:
             first = name.removesuffix(copied[tensor]) + stage.ties.origins[copied[tensor]]
         first = names.setdefault(tensor, first)
@@ -90,14 +74,9 @@ def weights_of(model: nn.Module) -> Weights:
         if first != name:
             own = mapped.get(name) or [as_itself(name, tensor)]
             aliases |= {alias.name: origin.name for alias, origin in zip(own, blocks[first], strict=True)}
-    orders = {
-        names[getattr(module, name)]: order
-        for module, view, name in viewed_parameters(model)
-        if (order := view.uses[name].order)
-    }
     tensors = {name: tensor for tensor, name in names.items()}
-    return Weights(tensors, aliases, frozenset(names[tensor] for tensor in copied), blocks, dict(orders))
+    return Weights(tensors, aliases, frozenset(names[tensor] for tensor in copied), blocks)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")  # which torch.compile adds

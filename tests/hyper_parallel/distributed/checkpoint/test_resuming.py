@@ -3,14 +3,18 @@ import os
 import resource
 import shutil
 import signal
+import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from conformance.findings import Failure
-from hyper_parallel import load_checkpoint, save_checkpoint, train_step
+from hyper_parallel import load_checkpoint, save_checkpoint, save_pretrained, train_step
+from hyper_parallel.distributed.checkpoint import roll_call
 from hyper_parallel.distributed.checkpoint.boxes import part_of
+from hyper_parallel.distributed.checkpoint.folders import sole_writer
 from tests.hyper_parallel.distributed.checkpoint.splitting import (
     assert_identical,
     local_state,
@@ -22,6 +26,7 @@ from tests.running import ROOT
 
 MANIFEST = "hyper_parallel_checkpoint.json"
 FORMAT_1 = ROOT / "fixtures/checkpoints/format_1"
+OTHER_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
 TINY = {"vocab_size": 5, "hidden_size": 4, "intermediate_size": 3, "num_hidden_layers": 1, "head_dim": 2}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
@@ -185,6 +190,8 @@ def test_damage_raises_on_every_rank_and_changes_nothing(ranks, saved, tmp_path,
         ("AdamW", {"vocab_size": 98}, r"embed_tokens.weight is \(97, 64\) there and \(98, 64\) here"),
         ("AdamW", {"num_hidden_layers": 2}, "layers.2.* absent here"),
         ("AdamW", {"tie_word_embeddings": False}, "lm_head.weight is absent there"),
+        ("AdamW", {"rms_norm_eps": 0.5}, r"config.rms_norm_eps is 1e-06 there and 0.5 here"),
+        ("AdamW", OTHER_ROPE, r"rope_theta is .* there and 7.0 here; .* allow=\['rope_theta'\]"),
         ("SGD", {}, "state of AdamW, but optimizer=SGD"),
     ],
 )
@@ -235,6 +242,7 @@ def write_format_1(folder):
     save_checkpoint(folder, model, optimizer, extra={"step": 1})
 
 
+@pytest.mark.filterwarnings("ignore:the checkpoint's weights are widened")
 def test_format_1_opens_in_a_plain_model_with_no_process_group(ranks, tmp_path):
     ranks(2).run(write_format_1, tmp_path)
     for folder in (FORMAT_1, tmp_path):
@@ -260,3 +268,110 @@ def refuse_factored_state(folder):
 
 def test_factored_optimizer_state_is_refused(ranks, tmp_path):
     ranks(2).run(refuse_factored_state, tmp_path)
+
+
+def test_another_dtype_or_setting_loads_only_where_it_is_allowed(saved):
+    with pytest.raises(
+        ValueError, match=r"embed_tokens.weight is torch.float\d+ there and torch.bfloat16 here"
+    ):
+        load_checkpoint(FORMAT_1, small_model(**TINY).bfloat16())
+    with pytest.warns(UserWarning, match="widened: .* is torch.float32 there and torch.float64 here"):
+        load_checkpoint(FORMAT_1, small_model(**TINY))
+    model = whole_model(**OTHER_ROPE, use_cache=False).bfloat16()
+    with pytest.raises(ValueError, match=r"allow=\['dtype'\]"):
+        load_checkpoint(saved, model, allow=["rope_parameters"])
+    with pytest.raises(ValueError, match="allow='dtype' is no list"):
+        load_checkpoint(saved, model, allow="dtype")
+    load_checkpoint(saved, model, allow=["rope_theta", "dtype"])
+    load_checkpoint(saved, expected := whole_model())
+    assert_identical(model.state_dict(), expected.bfloat16().state_dict())
+
+
+def load_into_other_groups(folder):
+    def in_two_groups(model, is_second):
+        members = [[each for name, each in model.named_parameters() if is_second(name) == n] for n in (0, 1)]
+        return torch.optim.SGD([{"params": members[0]}, {"params": members[1], "lr": 0.5}], lr=0.1)
+
+    model = split(whole_model(), "tp=2")
+    save_checkpoint(folder / "one", model, torch.optim.SGD(model.parameters(), lr=0.3))
+    staged = split(whole_model(), "pp=2")
+    for each, is_second in ((model, lambda name: "norm" in name), (staged, lambda _: dist.get_rank())):
+        optimizer = in_two_groups(each, is_second)
+        with pytest.raises(ValueError, match="in one group, and this one has them in two"):
+            load_checkpoint(folder / "one", each, optimizer)
+        assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.5]
+
+    model.model.norm.requires_grad_(False)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    groups = [{"params": trained[:1]}, {"params": trained[1:]}]
+    save_checkpoint(folder / "two", model, torch.optim.SGD(groups, lr=0.3))
+    optimizer = in_two_groups(model, lambda name: name == "model.norm.weight")
+    load_checkpoint(folder / "two", model, optimizer)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.3, 0.5]
+
+
+def test_a_group_gets_only_the_options_that_were_saved_for_it(ranks, tmp_path):
+    ranks(2).run(load_into_other_groups, tmp_path)
+
+
+def save_averaged_weights(folder):
+    for mesh, words in (
+        ("fsdp=2", "is a DTensor"),
+        ("tp=2", "is a DTensor"),
+        ("pp=2", "of rank 1 would be lost"),
+    ):
+        model = split(whole_model(), mesh)
+        averaged = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        with pytest.raises(ValueError, match=rf"extra\['ema'\]\['model.*'\] {words}"):
+            save_checkpoint(folder, model, extra={"ema": averaged})
+        assert not list(folder.iterdir())
+    model = split(whole_model(), "tp=2")
+    save_checkpoint(folder, model, extra=[model.model.norm.weight])
+    assert_identical(load_checkpoint(folder, model), [whole_model().model.norm.weight.detach()])
+
+
+def test_extra_refuses_what_only_the_ranks_together_hold(ranks, tmp_path):
+    ranks(2).run(save_averaged_weights, tmp_path)
+
+
+def test_numpy_numbers_are_saved_as_numbers_and_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    model = whole_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=np.float64(0.25), betas=tuple(np.array([0.5, 0.75])))
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, np.array([2, 4]))
+    save_checkpoint("~/run", model, optimizer, extra=scheduler.state_dict())
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    extra = load_checkpoint("~/run", model, other := torch.optim.AdamW(model.parameters()))
+    assert other.state_dict() == optimizer.state_dict()
+    assert extra == scheduler.state_dict()
+    assert type(extra["milestones"]) is type(scheduler.milestones)
+
+
+def call_on_the_first_rank_alone(folder):
+    model, before = split(whole_model(), "tp=2"), vars(roll_call).copy()
+    vars(roll_call).update(NOTICE_AFTER=0.05, LIMIT_FOR_THE_FIRST_ALONE=0.2)
+    try:
+        for call in (save_checkpoint, load_checkpoint, lambda folder, model: model.save_pretrained(folder)):
+            if dist.get_rank() == 0:
+                with pytest.raises(RuntimeError, match=r"every rank has to call .* only 1 of 2 have"):
+                    call(folder, model)
+            dist.barrier()
+        assert not list(folder.iterdir())
+        vars(roll_call)["LIMIT_FOR_THE_FIRST_ALONE"] = 0.2 if dist.get_rank() else 30
+        time.sleep(0 if dist.get_rank() else 0.4)
+        save_checkpoint(folder, model)
+    finally:
+        vars(roll_call).update(before)
+
+
+def test_the_first_rank_alone_is_told_and_a_slow_first_rank_is_waited_for(ranks, tmp_path):
+    ranks(2).run(call_on_the_first_rank_alone, tmp_path)
+
+
+def test_a_folder_that_another_job_is_saving_in_is_refused(tmp_path):
+    with sole_writer(tmp_path):
+        with pytest.raises(ValueError, match="another job is saving"):
+            save_checkpoint(tmp_path, whole_model())
+        with pytest.raises(ValueError, match="another job is saving"):
+            save_pretrained(whole_model(), tmp_path)
