@@ -30,7 +30,7 @@ def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
 
 
 def parse_sizes(spec: str, options: Collection[str] = ()) -> dict[str, int]:
-    """The axes in their order, then those of the `options` that the text has. `sp=0` is as good as no `sp`."""
+    """The axes in their order, then those of the `options` that the text has. `sp=0` is left out."""
     sizes: dict[str, int] = {}
     for entry in spec.split(","):
         axis, _, size = (part.strip() for part in entry.partition("="))

@@ -95,6 +95,9 @@ def _describe(error: ErrorDetails, written: Any) -> str:
             return f"{name}: there is no style {entry['style']!r}{nearest(entry['style'], STYLES)}"
         if place[3:] == ["when"]:
             return f"{name}: there is no axis {entry['when']!r}{nearest(entry['when'], get_args(Axis))}"
+        is_style_key = any(place[-1] in kind.model_fields for kind in STYLES.values())
+        if place[2:3] == ["Unsplit"] and error["type"] == "extra_forbidden" and is_style_key:
+            return f"{name}: {place[-1]!r} belongs to a style, so it needs the key 'style'"
         if len(place) > 2:  # pydantic puts the entry's kind third
             valid_keys = list(KINDS[place[2]].model_fields)
             valid_keys += ["style", "layouts"] * (KINDS[place[2]] is Unsplit)

@@ -81,6 +81,7 @@ def error_and_damage(path):
         ("plan_overides: []", "the nearest is 'plan_overrides'"),
         ("plan_overrides: [{match: a, style: atention}]", "('a'): there is no style 'atention'; the nearest"),
         ("plan_overrides: [{match: a}]", "needs the key 'style'"),
+        ("plan_overrides: [{match: a, shared: [b]}]", "'shared' belongs to a style"),
         ("plan_overrides: [mlp]", "plan_overrides.0: Input should be"),
         ("plan_overrides: [{match: a, style: mlp, inputs: [1]}]", "('a'): inputs: 0: Input should be"),
         ("plan_overrides: [{match: '*.mlp', style: mlp, module_type: Qwen3Mlp}]", "nearest is 'Qwen3MLP'"),
