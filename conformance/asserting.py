@@ -32,6 +32,10 @@ def assert_conforms(
     dtype: str = "float64",
     seed: int = 0,
     timeout: float = 60,
+    reference_timeout: float | None = None,
+    max_modules: int | None = None,
+    rank_memory: float | None = None,
+    rank_output: float | None = None,
 ) -> list[dict[str, Any]]:
     """Judges `port` as `pytest --hp-family` does, and returns the cases in the form of report.json.
 
@@ -51,6 +55,8 @@ def assert_conforms(
         options.SEED: [str(seed)],
         options.TIMEOUT: [str(timeout)],
     }
+    limits = zip(options.LIMITS, (reference_timeout, max_modules, rank_memory, rank_output), strict=True)
+    typed |= {option: [str(limit)] for option, limit in limits if limit is not None}
     request = Request(typed, Path.cwd(), registered_families([]) + own)
     try:
         cases = select_cases(read_settings(request, _judge()))

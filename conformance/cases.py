@@ -1,9 +1,11 @@
 """What one test judges. Plain data that crosses from pytest to the judge and the ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from conformance.families.subject import Subject
+from conformance.limits import Limits
 from conformance.meshes import Mesh
+from conformance.text import encodable
 
 CHECKS = (
     "inventory",
@@ -23,11 +25,12 @@ GENERATED_PORT = "generated"
 
 @dataclass(frozen=True)
 class PortSpec:
-    """`target` is `as_typed` with any file's path made absolute."""
+    """`target` is `as_typed` with any file's path made absolute. `spellings` name the same port."""
 
     as_typed: str
     target: str
     recipe: str | None = None
+    spellings: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,11 @@ class Case:
     timeout: float
     # Whose layout rules the layout check judges.
     rules: str = LIBRARY_PORT
+    limits: Limits = field(default_factory=Limits)
 
     @property
     def coordinates(self) -> list[str]:
-        named_port = [] if self.port.as_typed == LIBRARY_PORT else [self.port.as_typed]
+        named_port = [] if self.port.as_typed == LIBRARY_PORT else [encodable(self.port.as_typed)]
         return [self.subject.family.name, self.subject.variant.name, str(self.mesh), self.check, *named_port]
 
     @property

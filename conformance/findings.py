@@ -1,8 +1,10 @@
 """What a case can come to. Free of torch, so that the pytest process can read it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from conformance.text import encodable
 
 Kind = Literal["value", "structure", "hang", "crash", "snapshot"]
 Status = Literal["passed", "failed", "refused", "skipped"]
@@ -59,6 +61,17 @@ class Outcome:
     facts: Any = None
     notes: list[str] = field(default_factory=list)
     output: str = ""
+
+    def encodable(self) -> "Outcome":
+        """A port's messages and names may quote a file name that is not UTF-8."""
+        finding = self.finding and replace(
+            self.finding,
+            where=encodable(self.finding.where),
+            message=encodable(self.finding.message),
+            readings=tuple(replace(each, name=encodable(each.name)) for each in self.finding.readings),
+        )
+        reason, notes = self.reason and encodable(self.reason), list(map(encodable, self.notes))
+        return replace(self, finding=finding, reason=reason, notes=notes)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -8,23 +8,42 @@ from dataclasses import replace
 from conformance.cases import TRANSFORMERS_PORT, Case, PortSpec
 from conformance.driving.precision import in_float32, may_be_about_float64, runnable
 from conformance.driving.trial import Trial
-from conformance.families.memory import require_memory
+from conformance.families.memory import machine_memory, require_memory
+from conformance.families.size import weights_within
 from conformance.families.subject import EVERY_RULE
 from conformance.findings import Failure, Finding, Outcome, Refusal, Skip
+from conformance.ranks import own_time
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Launcher
 from conformance.ranks.pool import RankPool
+from conformance.ranks.quota import Quota
 
 # A port may patch torch or transformers for good, so no two ports share ranks.
-_pools: dict[tuple[PortSpec, int], RankPool] = {}
+_pools: dict[tuple[PortSpec, int, float, Quota], RankPool] = {}
 _IDLE_RANKS = 16
 
 
 def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
+    subject, limits = case.subject, case.limits
+    try:
+        if subject.family.skip_reason:
+            raise Skip(subject.family.skip_reason)
+        weights = 0
+        if subject.family != EVERY_RULE:
+            with own_time.limit(limits.seconds_for_reference(case.timeout)):
+                weights = weights_within(subject, limits.modules)
+                require_memory(subject, case.mesh.world_size)
+    except Exception as error:
+        return _outcome_of(error)
+    with own_time.limit(limits.seconds_for_reference(case.timeout, weights)):
+        return _judge(case, launcher, weights)
+
+
+def _judge(case: Case, launcher: Launcher | Cluster, weights: int) -> Outcome:
     used: set[RankPool] = set()
 
     def pool_for(case: Case) -> RankPool:
-        used.add(pool := _pool_for(case, launcher))
+        used.add(pool := _pool_for(case, launcher, weights))
         return pool
 
     pool = pool_for(case)
@@ -43,10 +62,7 @@ def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
 def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Outcome:
     notes, subject = [], case.subject
     try:
-        if subject.family.skip_reason:
-            raise Skip(subject.family.skip_reason)
         if subject.family != EVERY_RULE:
-            require_memory(subject, case.mesh.world_size)
             subject = runnable(subject)
         if subject.dtype != case.subject.dtype:
             notes.append("the reference doesn't run in float64, so it was judged in float32")
@@ -54,17 +70,19 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Ou
         _require_shared_files(trial)
         facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
         trial.require_telling_bounds()
-    except Failure as failure:
-        return Outcome("failed", finding=failure.finding)
-    except Refusal as refusal:
-        return Outcome("refused", reason=str(refusal))
-    except Skip as skip:
-        return Outcome("skipped", reason=str(skip))
     except Exception as error:
-        traceback.print_exc()
-        message = f"the reference could not be built or run: {type(error).__name__}: {error}"
-        return Outcome("failed", finding=Finding("crash", "the reference", (), message))
+        return _outcome_of(error)
     return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes)))
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if isinstance(error, Failure):
+        return Outcome("failed", finding=error.finding)
+    if isinstance(error, Refusal | Skip):
+        return Outcome("refused" if isinstance(error, Refusal) else "skipped", reason=str(error))
+    traceback.print_exception(error)
+    message = f"the reference could not be built or run: {type(error).__name__}: {error}"
+    return Outcome("failed", finding=Finding("crash", "the reference", (), message))
 
 
 def _require_shared_files(trial: Trial) -> None:
@@ -73,9 +91,13 @@ def _require_shared_files(trial: Trial) -> None:
         raise Skip("the nodes share no temporary folder; set TMPDIR to one that they all mount")
 
 
-def _pool_for(case: Case, launcher: Launcher | Cluster) -> RankPool:
-    key = (case.port, case.mesh.world_size)
-    pool = _pools.pop(key, None) or RankPool(launcher, case.mesh.world_size, case.timeout)
+def _pool_for(case: Case, launcher: Launcher | Cluster, weights: int) -> RankPool:
+    ranks = case.mesh.world_size
+    on_a_node = min(ranks, launcher.world_size // launcher.nodes) if isinstance(launcher, Cluster) else ranks
+    memory = case.limits.memory_for_rank(weights, machine_memory() // on_a_node)
+    quota = Quota(memory, case.limits.output_bytes)
+    key = (case.port, ranks, case.timeout, quota)
+    pool = _pools.pop(key, None) or RankPool(launcher, ranks, case.timeout, quota)
     while sum(idle.world_size for idle in _pools.values()) > _IDLE_RANKS:
         _pools.pop(next(iter(_pools))).close()
     _pools[key] = pool

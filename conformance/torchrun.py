@@ -16,6 +16,7 @@ from conformance.plugin.judge_process import CLUSTER, PRELOAD
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import CAN_FORK, Server
 from conformance.ranks.relay import Relay, Seat, follow
+from conformance.scratch import ScratchFolder
 
 # A process may have nothing to do for a whole run. A peer's death ends its wait at once.
 _PATIENCE = timedelta(days=7)
@@ -42,11 +43,11 @@ def main() -> int:
         variables={name: os.environ.get(name) for name in _USERS_VARIABLES},
     )
     # In /tmp, since a socket's path is short and a shared TMPDIR may hold none.
-    with contextlib.closing(server), tempfile.TemporaryDirectory(prefix="hp-relay-", dir="/tmp") as private:
+    with contextlib.closing(server), contextlib.closing(ScratchFolder("hp-relay-", "/tmp")) as private:
         seat, shares_files = Seat(server.launcher), _nodes_share_files()
         if dist.get_rank():
             return follow(seat)
-        address, nodes = f"{private}/socket", int(os.environ.get("GROUP_WORLD_SIZE", 1))
+        address, nodes = f"{private.path}/socket", int(os.environ.get("GROUP_WORLD_SIZE", 1))
         relay = Relay(seat, address)
         cluster = Cluster(address, dist.get_world_size(), nodes, device_type, backend, shares_files)
         # This package was imported before pytest could rewrite its asserts.
@@ -78,8 +79,8 @@ def _arguments() -> tuple[str, str, list[str]]:
 
 
 def _nodes_share_files() -> bool:
-    with tempfile.TemporaryDirectory(prefix="hp-shared-") as own:
-        names = [Path(own).name]
+    with contextlib.closing(ScratchFolder("hp-shared-")) as own:
+        names = [own.path.name]
         dist.broadcast_object_list(names)
         sees_it = torch.tensor(int(Path(tempfile.gettempdir(), names[0]).exists()))
         dist.all_reduce(sees_it, dist.ReduceOp.MIN)

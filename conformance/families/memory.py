@@ -17,7 +17,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 @functools.lru_cache(maxsize=8)
 def require_memory(subject: Subject, world_size: int) -> None:
     weights = count_weights(subject)
-    needed, present = weights * 8 * (_COPIES_IN_JUDGE + _COPIES_ON_A_RANK * world_size), _machine_memory()
+    needed, present = weights * 8 * (_COPIES_IN_JUDGE + _COPIES_ON_A_RANK * world_size), machine_memory()
     if needed > present:
         raise Refusal(
             f"{weights:,} weights on {world_size} ranks need about {needed / 2**30:,.1f} GiB, "
@@ -25,7 +25,8 @@ def require_memory(subject: Subject, world_size: int) -> None:
         )
 
 
-def _machine_memory() -> int:
+@functools.cache
+def machine_memory() -> int:
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])

@@ -64,10 +64,13 @@ def build_reference(subject: Subject) -> nn.Module:
 
 @functools.lru_cache(maxsize=1)
 def count_weights(subject: Subject) -> int:
+    """With buffers, which may be tables as long as the longest sequence."""
     if subject.family.reference_builder:  # a user's code need not run on the meta device
-        return sum(weight.numel() for weight in _small_reference(subject).parameters())
-    with torch.device("meta"):
-        return sum(weight.numel() for weight in _from_config(subject).parameters())
+        model = _small_reference(subject)
+    else:
+        with torch.device("meta"):
+            model = _from_config(subject)
+    return sum(weight.numel() for weight in (*model.parameters(), *model.buffers()))
 
 
 @functools.lru_cache(maxsize=1)

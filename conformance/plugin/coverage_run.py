@@ -1,18 +1,17 @@
 """Has coverage.py measure the judge and the ranks of one run, whichever xdist worker started them."""
 
 import contextlib
-import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from conformance.report.coverage_table import CoveragePlan, merged, read_lines, write_coverage
+from conformance.scratch import ScratchFolder
 
 
 class CoverageRun:
     def __init__(self, plan: CoveragePlan) -> None:
         self._plan = plan
-        self._folder = Path(tempfile.mkdtemp(prefix="hp-coverage-"))
+        self._scratch = ScratchFolder("hp-coverage-")
+        self._folder = self._scratch.path
         # Not `source`, with which each of the ranks' many saves would walk the folders.
         patterns = [str(path if path.is_file() else path / "*") for path in plan.sources.values()]
         lines = [
@@ -39,4 +38,4 @@ class CoverageRun:
         return write_coverage(self._plan, merged(parts))
 
     def close(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._scratch.close()

@@ -1,9 +1,12 @@
 """An adopter's list of the cases that are known to fail. Users keep these files, so the format only grows."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from conformance.plugin.list_files import read_lines
+from conformance.plugin.spellings import Speller
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,14 @@ class KnownFailure:
     cases: str
     where: str
     reason: str
+    # `cases`, with its port, mesh and names as this run writes them.
+    respelt: frozenset[str] = frozenset()
+
+    def spelt_by(self, speller: Speller) -> "KnownFailure":
+        return replace(self, respelt=frozenset(speller.ids_for(self.cases)))
 
     def covers(self, case_id: str) -> bool:
-        return _matches(self.cases, case_id)
+        return any(_matches(pattern, case_id) for pattern in (self.cases, *self.respelt))
 
     def explains(self, case_id: str, where: str) -> bool:
         return self.covers(case_id) and _matches(self.where, where)
@@ -31,13 +39,12 @@ class KnownFailure:
 def read_known_failures(path: Path) -> list[KnownFailure]:
     """Each line is `CASES [@ WHERE] [# reason]`."""
     entries = []
-    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
-        entry, _, reason = f" {line}".replace("\t", " ").partition(" #")
-        cases, _, where = (part.strip() for part in entry.partition(" @ "))
-        if re.search(r" / | @|@$|^[^-*]+$", cases):
+    for number, _, entry, reason in read_lines(path):
+        cases, _, where = (part.strip() for part in f" {entry}".partition(" @ "))
+        if re.search(r" / | @|@$|^[^-*]+$", cases) or (where and not cases):
             raise ValueError(f"line {number} is not like `qwen3-base-tp=2-forward* @ *.mlp  # reason`")
         if cases:
-            entries.append(KnownFailure(number, cases, where or "*", reason.strip()))
+            entries.append(KnownFailure(number, cases, where or "*", reason))
     return entries
 
 

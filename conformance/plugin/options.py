@@ -41,6 +41,22 @@ LEVEL = Option("--hp-level", "hp_level", "LEVEL", "quick (default), or full: eve
 DTYPE = Option("--hp-dtype", "hp_dtype", "DTYPE", "float64 (default), float32 or bfloat16")
 SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and drawn examples (default: 0)")
 TIMEOUT = Option("--hp-timeout", "hp_timeout", "S", "the longest a rank may wait for another (default: 60)")
+REFERENCE_TIMEOUT = Option(
+    "--hp-reference-timeout",
+    "hp_reference_timeout",
+    "S",
+    "the longest the reference may compute at a stretch (default: 120, more for a large model)",
+)
+MAX_MODULES = Option(
+    "--hp-max-modules", "hp_max_modules", "N", "refuse a model with more modules (default: 10000)"
+)
+RANK_MEMORY = Option(
+    "--hp-rank-memory", "hp_rank_memory", "GIB", "the memory of one rank (default: 4, more for a large model)"
+)
+RANK_OUTPUT = Option(
+    "--hp-rank-output", "hp_rank_output", "MIB", "what one rank may print in a case (default: 100)"
+)
+LIMITS = (REFERENCE_TIMEOUT, MAX_MODULES, RANK_MEMORY, RANK_OUTPUT)
 RULES = Option("--hp-rules", "hp_rules", "WHOSE", "the layout rules to judge: hyper_parallel or torch")
 SNAPSHOTS = Option("--hp-snapshots", "hp_snapshots", "DIR", "compare with the snapshots in this folder")
 KNOWN_FAILURES = Option(
@@ -75,6 +91,7 @@ OPTIONS = (
     DTYPE,
     SEED,
     TIMEOUT,
+    *LIMITS,
     RULES,
     SNAPSHOTS,
     KNOWN_FAILURES,

@@ -7,6 +7,7 @@ import pytest
 
 from conformance.families.registry import registered_families
 from conformance.families.subject import Family
+from conformance.plugin.ini import ini_value, refuse_misspelt_keys
 from conformance.plugin.options import FAIL_STALE, OPTIONS, PASSING_UPDATE, Option
 
 
@@ -25,7 +26,8 @@ class Request:
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Request":
-        ini = {option: config.getini(option.ini) for option in OPTIONS if config.getini(option.ini)}
+        refuse_misspelt_keys(config)
+        ini = {option: value for option in OPTIONS if (value := ini_value(config, option.ini))}
         try:
             families = registered_families(config.hook.pytest_hp_families(config=config))
         except ValueError as error:
@@ -36,10 +38,10 @@ class Request:
             },
             folder=config.invocation_params.dir,
             users_families=families,
-            strict=config.getoption("--hp-strict") or config.getini("hp_strict"),
+            strict=config.getoption("--hp-strict") or ini_value(config, "hp_strict"),
             defaults={option: [value] if isinstance(value, str) else value for option, value in ini.items()},
             defaults_folder=config.inipath.parent if config.inipath else config.invocation_params.dir,
-            fails_stale=config.getoption(FAIL_STALE) or config.getini("hp_fail_stale"),
+            fails_stale=config.getoption(FAIL_STALE) or ini_value(config, "hp_fail_stale"),
             updates_passing=config.getoption(PASSING_UPDATE),
         )
 

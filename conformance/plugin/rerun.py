@@ -1,11 +1,15 @@
 """The command that repeats one case. Node ids outside the root folder can't be pasted back."""
 
+import os
 import shlex
+import string
 
 from conformance.cases import Case
 from conformance.plugin import options
 from conformance.plugin.request import Request
+from conformance.text import encodable
 
+_PLAIN = string.ascii_letters + string.digits + "/.:=_-"
 _PASSED_ON = (
     options.MODEL,
     options.RECIPE,
@@ -13,6 +17,7 @@ _PASSED_ON = (
     options.DTYPE,
     options.SEED,
     options.TIMEOUT,
+    *options.LIMITS,
     options.RULES,
     options.SNAPSHOTS,
     options.PASSING,
@@ -30,4 +35,13 @@ def rerun_line(request: Request, case: Case) -> str:
     for option in _PASSED_ON:
         if option != options.RECIPE or case.port.recipe:
             words += [word for value in request.typed.get(option, ()) for word in (option.flag, value)]
-    return shlex.join(words + ["--hp-strict"] * request.strict + [options.FAIL_STALE] * request.fails_stale)
+    words += ["--hp-strict"] * request.strict + [options.FAIL_STALE] * request.fails_stale
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """Bytes that are not UTF-8 go as the shell's own escapes, so that the line can be printed and pasted."""
+    if encodable(word) == word:
+        return shlex.quote(word)
+    escaped = (chr(byte) if chr(byte) in _PLAIN else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"

@@ -47,7 +47,9 @@ def _cases(settings: Settings) -> Iterator[Case]:
                         subject = settings.subject(
                             family, replace(variant, sees_images=True) if needs_tower else variant
                         )
-                        yield Case(subject, port, mesh, check, settings.timeout, settings.rules)
+                        yield Case(
+                            subject, port, mesh, check, settings.timeout, settings.rules, settings.limits
+                        )
 
 
 def _meshes(settings: Settings, family: Family, variant: Variant, port: PortSpec) -> list[Mesh]:

@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,10 @@ from conformance.plugin.selection import select_cases
 from conformance.plugin.settings import Settings, read_settings
 from conformance.plugin.snapshots import compare_snapshot, snapshot_path
 from conformance.plugin.summary import PICTURE, RECORD, Summary, has_the_last_word
-from conformance.plugin.workers import ByReference
+from conformance.plugin.workers import ByReference, require_utf8_folders
 from conformance.report.pictures import picture_of
 from conformance.report.records import case_record, failure_text
+from conformance.text import encodable
 
 RUNNER = "conformance-runner"
 _SETTINGS = "hp_settings"
@@ -35,19 +36,25 @@ _OUTCOME = pytest.StashKey[Outcome]()
 
 def start(config: pytest.Config) -> None:
     cluster = config.stash.get(CLUSTER, None)
-    request, judge = Request.of(config), JudgeProcess(cluster)
+    # An xdist worker takes the controller's, so that families are discovered once.
+    handed_over = getattr(config, "workerinput", {}).get(_SETTINGS)
+    judge, coverage = JudgeProcess(cluster), None
+    request, settings, variables = (
+        pickle.loads(handed_over) if handed_over else (Request.of(config), None, {})
+    )
     if cluster and (config.getoption("numprocesses", None) or request.value(options.COV)):
         raise pytest.UsageError(f"-n and {options.COV.flag} don't work under torchrun")
     config.add_cleanup(judge.close)
-    # An xdist worker takes the controller's, so that families are discovered once.
-    handed_over = getattr(config, "workerinput", {}).get(_SETTINGS)
-    settings, coverage = pickle.loads(handed_over) if handed_over else (read_settings(request, judge), None)
+    settings = settings or read_settings(request, judge)
+    if config.getoption("tx", None):
+        require_utf8_folders(config, settings.snapshots)
     if settings.coverage and has_the_last_word(config):
         coverage = CoverageRun(settings.coverage)
         config.add_cleanup(coverage.close)
-    if coverage:
-        judge.restart_with(coverage.variables())
-    config.pluginmanager.register(CaseRunner(request, settings, judge, coverage), RUNNER)
+        variables = coverage.variables()
+    if variables:
+        judge.restart_with(variables)
+    config.pluginmanager.register(CaseRunner(request, settings, judge, variables), RUNNER)
     seeks_leftovers = request.fails_stale and has_the_last_word(config)
     problems = leftovers(settings, request.value(options.MODEL)) if seeks_leftovers else []
     config.pluginmanager.register(Summary(config, settings, coverage, problems), "conformance-summary")
@@ -58,18 +65,27 @@ def start(config: pytest.Config) -> None:
 
 
 class CaseRunner:
+    """`variables` are those of the judge's environment."""
+
     def __init__(
-        self, request: Request, settings: Settings, judge: JudgeProcess, coverage: CoverageRun | None
+        self, request: Request, settings: Settings, judge: JudgeProcess, variables: Mapping[str, str | None]
     ) -> None:
         self._request = request
         self._settings = settings
         self._cases = select_cases(settings)
         self._judge = judge
-        self._coverage = coverage
+        self._variables = variables
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        """xdist sends only UTF-8. The workers read our options from the pickle, not from these."""
+        typed = config.invocation_params
+        config.invocation_params = replace(typed, args=tuple(encodable(str(each)) for each in typed.args))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[_SETTINGS] = pickle.dumps((self._settings, self._coverage))
+        node.workerinput[_SETTINGS] = pickle.dumps((self._request, self._settings, self._variables))
+        node.workerinput["mainargv"] = list(map(encodable, node.workerinput["mainargv"]))
         self.close()
 
     @pytest.hookimpl(optionalhook=True)
@@ -85,7 +101,7 @@ class CaseRunner:
         self._judge.close()
 
     def run(self, case: Case, item: pytest.Item, snapshot: SnapshotAssertion) -> None:
-        outcome = item.stash[_OUTCOME] = self._settle(case, self._judge.judge(case), snapshot)
+        outcome = item.stash[_OUTCOME] = self._settle(case, self._judge.judge(case), snapshot).encodable()
         sys.stdout.write(outcome.output)
         if outcome.finding:
             if known := self._known(case, outcome):

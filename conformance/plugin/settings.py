@@ -1,5 +1,6 @@
 """Reads the options. Every mistake in them is a usage error, raised before any rank starts."""
 
+import contextlib
 import importlib.util
 import json
 import math
@@ -13,6 +14,7 @@ import pytest
 
 from conformance.cases import CHECKS, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Variant
+from conformance.limits import Limits
 from conformance.meshes import Mesh, parse_mesh
 from conformance.plugin import options
 from conformance.plugin.checkpoints import find_checkpoint
@@ -22,11 +24,14 @@ from conformance.plugin.judge_process import JudgeFailed, JudgeProcess
 from conformance.plugin.known_failures import KnownFailure, read_known_failures
 from conformance.plugin.names import one_of
 from conformance.plugin.options import Option
-from conformance.plugin.passing import PassingList
+from conformance.plugin.passing import PassingList, read_ids
 from conformance.plugin.request import Request
+from conformance.plugin.spellings import Speller, port_spellings
 from conformance.report.coverage_table import CoveragePlan
 
 Value = TypeVar("Value")
+
+_AS_GOOD_AS_NO_LIMIT = 1e12
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Settings:
     dtype: str
     seed: int
     timeout: float
+    limits: Limits
     rules: str
     strict: bool
     snapshots: Path | None
@@ -71,7 +77,11 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         return one_of(option, request.value(option) or choices[0], choices)
 
     meshes = [_parsed(options.MESH, text, parse_mesh) for text in request.values(options.MESH)]
+    listed = _passing(request)
+    # Those from which a stored file may have named a port.
+    folders = [request.folder, request.defaults_folder.resolve(), *([listed[0].parent] if listed else [])]
     ports = [_port(request, text) for text in request.values(options.PORT) or [LIBRARY_PORT]]
+    ports = [replace(port, spellings=port_spellings(port.target, folders)) for port in ports]
     settings = Settings(
         families=[],
         ports=list(dict.fromkeys(ports)),
@@ -83,23 +93,33 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         level=choice(options.LEVEL, "quick", "full"),
         dtype=choice(options.DTYPE, "float64", "float32", "bfloat16"),
         seed=_parsed(options.SEED, request.value(options.SEED) or "0", _seed),
-        timeout=_parsed(options.TIMEOUT, request.value(options.TIMEOUT) or "60", _seconds),
+        timeout=_parsed(options.TIMEOUT, request.value(options.TIMEOUT) or "60", _amount_of("seconds")),
+        limits=_limits(request),
         rules=choice(options.RULES, LIBRARY_PORT, "torch"),
         strict=request.strict,
         snapshots=_folder(request, options.SNAPSHOTS),
         known_failures=_known_failures(request),
         report=_folder(request, options.REPORT),
-        passing=_passing(request),
+        passing=None,
         updates_passing=request.updates_passing,
         coverage=read_coverage_plan(request),
     )
+    judge.keep_to(settings.limits)
     # The families come last, since they may have to wait for torch.
     checkpoint, families = _checkpoint_and_families(request, judge)
     known = dict.fromkeys(variant.name for family in families for variant in family.variants)
     for text in (text for family in families for text in family.meshes):
         _parsed(options.MESH, text, parse_mesh)
     variants = [one_of(options.VARIANT, name, known) for name in request.names(options.VARIANT)]
-    return replace(settings, families=families, variants=variants, checkpoint=checkpoint)
+    speller = Speller(families, settings.ports)
+    return replace(
+        settings,
+        families=families,
+        variants=variants,
+        checkpoint=checkpoint,
+        known_failures=[entry.spelt_by(speller) for entry in settings.known_failures],
+        passing=PassingList.of(*listed, speller) if listed else None,
+    )
 
 
 def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
@@ -118,9 +138,8 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
             (settings.checkpoint or settings.overrides) and family != EVERY_RULE and not family.skip_reason
         )
         for variant in family.variants if family.reference_builder else family.variants[: bool(is_changed)]:
-            if problem := judge.ask(
-                "conformance.enquiries:reference_problem", settings.subject(family, variant)
-            ):
+            asked = (settings.subject(family, variant), settings.limits, settings.timeout)
+            if problem := judge.ask("conformance.enquiries:reference_problem", *asked):
                 given = [
                     f"{o.flag} {text}" for o in (options.MODEL, options.CONFIG) for text in request.values(o)
                 ]
@@ -155,7 +174,7 @@ def _known_failures(request: Request) -> list[KnownFailure]:
         raise options.KNOWN_FAILURES.error(text, f"it can't be read: {error}") from None
 
 
-def _passing(request: Request) -> PassingList | None:
+def _passing(request: Request) -> tuple[Path, list[str]] | None:
     if (text := request.value(options.PASSING)) is None:
         if request.updates_passing:
             raise pytest.UsageError(f"{options.PASSING_UPDATE} needs {options.PASSING.flag} FILE")
@@ -163,12 +182,12 @@ def _passing(request: Request) -> PassingList | None:
     path = request.path(options.PASSING, text)
     if path.exists():
         try:
-            return PassingList.read(path)
+            return path, read_ids(path)
         except (OSError, ValueError) as error:
             raise options.PASSING.error(text, f"it can't be read: {error}") from None
     if not request.updates_passing:
         raise options.PASSING.error(text, f"there is no such file; {options.PASSING_UPDATE} writes it")
-    return PassingList(path, frozenset())
+    return path, []
 
 
 def _parsed(option: Option, text: str, parse: Callable[[str], Value]) -> Value:
@@ -194,10 +213,28 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError("the timeout is a number of seconds above 0")
-    return float(text)
+def _limits(request: Request) -> Limits:
+    def given(option: Option, unit: str) -> float | None:
+        text = request.value(option)
+        return None if text is None else _parsed(option, text, _amount_of(unit))
+
+    usual = Limits()
+    return Limits(
+        reference_seconds=given(options.REFERENCE_TIMEOUT, "seconds"),
+        modules=math.ceil(given(options.MAX_MODULES, "modules") or usual.modules),
+        rank_memory_gib=given(options.RANK_MEMORY, "GiB"),
+        rank_output_mib=given(options.RANK_OUTPUT, "MiB") or usual.rank_output_mib,
+    )
+
+
+def _amount_of(unit: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 < float(text) < math.inf:
+                return min(float(text), _AS_GOOD_AS_NO_LIMIT)
+        raise ValueError(f"write a number of {unit} above 0")
+
+    return parse
 
 
 def _folder(request: Request, option: Option) -> Path | None:
@@ -212,7 +249,7 @@ def _folder(request: Request, option: Option) -> Path | None:
 def _port(request: Request, text: str) -> PortSpec:
     if text in (LIBRARY_PORT, GENERATED_PORT):
         recipe = request.value(options.RECIPE)
-        if recipe and not request.path(options.RECIPE, recipe).is_file():
+        if recipe is not None and not request.path(options.RECIPE, recipe).is_file():
             raise options.RECIPE.error(recipe, "there is no such file")
         return PortSpec(text, text, str(request.path(options.RECIPE, recipe)) if recipe else None)
     if text == TRANSFORMERS_PORT:

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,29 @@ _DIFF_LINES = 30
 
 
 def snapshot_path(folder: Path, case: Case, model_as_typed: str | None) -> Path:
-    """Users keep these files, so the names must never change."""
+    """Users keep these files, so the names must never change.
+
+    A name holds the port and the model as typed. A file that has another spelling of them serves too.
+    """
+    ports = dict.fromkeys((case.port.as_typed, *case.port.spellings))
+    first, *others = (
+        _path_for(folder, case, port, model) for port in ports for model in _model_spellings(model_as_typed)
+    )
+    return next((path for path in (first, *others) if path.exists()), first) if others else first
+
+
+def _model_spellings(typed: str | None) -> list[str | None]:
+    if typed is None:
+        return [None]
+    plain = os.path.normpath(typed)
+    return [typed, plain, f"{plain}/", f"./{plain}", f"./{plain}/"]
+
+
+def _path_for(folder: Path, case: Case, port: str, model_as_typed: str | None) -> Path:
     subject = case.subject
     parts = [subject.variant.name, str(case.mesh)]
     unusual = {
-        "port": case.port.as_typed if case.port.as_typed != LIBRARY_PORT else None,
+        "port": port if port != LIBRARY_PORT else None,
         "recipe": case.port.recipe and Path(case.port.recipe).name,
         "model": model_as_typed,
         "config": ",".join(f"{key}={value}" for key, value in subject.overrides),
@@ -59,7 +78,18 @@ def compare_snapshot(snapshot: SnapshotAssertion, path: Path, facts: Any) -> Fin
 def _file_safe(text: str) -> str:
     """Readable, and with a hash wherever dropping or folding characters could make two names one."""
     readable = re.sub(r"[^a-z0-9_.]+", "_", text.lower())[-40:]
-    return text if readable == text else f"{readable}.{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    return (
+        text
+        if readable == text
+        else f"{readable}.{hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:8]}"
+    )
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A merge may leave two values for a key, and only the last would be compared."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return mapping
 
 
 def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
@@ -85,7 +115,7 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
         def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
             """As data, since formatters and editors rewrite the JSON files of a repository."""
             try:
-                return json.loads(serialized_data) == json.loads(snapshot_data)
+                return json.loads(serialized_data) == json.loads(snapshot_data, object_pairs_hook=_each_once)
             except ValueError:
                 return False
 

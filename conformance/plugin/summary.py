@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,6 +15,7 @@ from conformance.plugin.judge_process import CLUSTER
 from conformance.plugin.settings import Settings
 from conformance.report.coverage_table import coverage_lines, under_floors
 from conformance.report.matrix import matrix_lines
+from conformance.report.ownership import in_the_way_of_a_report, in_the_way_of_coverage
 from conformance.report.pictures import Gallery
 from conformance.report.records import write_report
 
@@ -99,11 +101,13 @@ class Summary:
         option, folder = options.REPORT, self._settings.report
         try:
             if folder:
+                _refuse_to_replace(option, folder, in_the_way_of_a_report(folder))
                 folder.mkdir(parents=True, exist_ok=True)
                 # An earlier run's report must not pass for this one's, if this one is killed.
                 self._write_report()
             if self._settings.coverage:
                 option, folder = options.COV, self._settings.coverage.folder
+                _refuse_to_replace(option, folder, in_the_way_of_coverage(folder))
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / "coverage.xml").touch()
                 (folder / "coverage.xml").unlink(missing_ok=True)
@@ -177,6 +181,12 @@ class Summary:
         if not self._complete:
             lines.append("the run did not reach its end, so these results are incomplete")
         return lines
+
+
+def _refuse_to_replace(option: options.Option, folder: Path, users_file: Path | None) -> None:
+    if users_file:
+        problem = f"its {users_file.name} is no earlier run's, and would be overwritten; name another folder"
+        raise option.error(str(folder), problem)
 
 
 def has_the_last_word(config: pytest.Config) -> bool:

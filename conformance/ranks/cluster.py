@@ -14,6 +14,7 @@ from typing import Any
 
 from conformance.findings import Failure, Refusal
 from conformance.ranks.meeting import Meeting
+from conformance.ranks.quota import Quota
 from conformance.ranks.worker import Worker
 
 LAUNCH = "launch"
@@ -31,10 +32,11 @@ class Cluster:
     backend: str
     shares_files: bool
 
-    def launch_ranks(self, count: int) -> tuple[list[Worker], Meeting]:
+    def launch_ranks(self, count: int, quota: Quota) -> tuple[list[Worker], Meeting]:
         if count > self.world_size:
             raise Refusal(f"the mesh needs {count} ranks, and torchrun started {self.world_size}")
-        workers: list[Worker] = [_RemoteWorker(_connection(self.address), seat) for seat in range(count)]
+        relay = _connection(self.address)
+        workers: list[Worker] = [_RemoteWorker(relay, seat, quota) for seat in range(count)]
         return workers, Meeting(uuid.uuid4().hex, True, self.device_type, self.backend)
 
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
@@ -51,9 +53,9 @@ def _connection(address: str) -> Connection:
 class _RemoteWorker(Worker):
     """Each method runs on the real `Worker`, in torchrun's process number `seat`."""
 
-    def __init__(self, relay: Connection, seat: int) -> None:
+    def __init__(self, relay: Connection, seat: int, quota: Quota) -> None:
         self._relay, self._seat = relay, seat
-        self.files = self._relayed(None, LAUNCH, ())
+        self.files = self._relayed(None, LAUNCH, (quota,))
 
     def send(self, request: bytes) -> None:
         self._ask("send", request)

@@ -66,6 +66,11 @@ def explain_hang(
     return Failure("hang", where, busy, "\n".join([headline, *lines]))
 
 
+def stopped_at(worker: Worker) -> str:
+    """' at FILE:LINE in FUNCTION', or nothing if the worker left no stack."""
+    return _at(_dumped_stack(worker))
+
+
 def _dumped_stack(worker: Worker) -> list[traceback.FrameSummary]:
     """The main thread's frames, outermost first. faulthandler writes that thread last."""
     dump = worker.read("stack").decode(errors="replace")

@@ -1,13 +1,14 @@
 """Which frames of a stack a finding passes over, on its way out to a line that its reader can change."""
 
 import functools
+import importlib.util
 import sys
 import sysconfig
 from pathlib import Path
 
-import torch
-
-_TORCH_FOLDER = Path(torch.__file__).parent
+# Not imported, since the pytest process reads stacks too.
+_TORCH = importlib.util.find_spec("torch")
+_TORCH_FOLDER = Path(_TORCH.origin if _TORCH and _TORCH.origin else "torch/__init__.py").parent
 _PYTHONS_FOLDER = Path(sysconfig.get_path("stdlib"))
 
 

@@ -115,7 +115,9 @@ def _describe(payload: torch.Tensor | list[torch.Tensor]) -> str:
 
 
 def _caller() -> str:
-    frame: FrameType = sys._getframe(2)
+    frame: FrameType = sys._getframe()
     while frame.f_back and ((file := frame.f_code.co_filename) == __file__ or is_torchs_or_pythons(file)):
         frame = frame.f_back
+    if frame.f_code.co_filename == __file__:  # autograd's threads and gloo's start in C++
+        return "a thread with no Python caller"
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

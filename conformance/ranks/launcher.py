@@ -3,12 +3,10 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +15,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from conformance.ranks.meeting import Meeting
+from conformance.ranks.quota import UNLIMITED, Quota
 from conformance.ranks.worker import Worker, WorkerFiles
+from conformance.scratch import ScratchFolder
 
 _ON_LINUX = sys.platform == "linux"
 CAN_FORK = _ON_LINUX
@@ -42,15 +42,15 @@ class Launcher:
     folder: Path
     shares_files: ClassVar[bool] = True
 
-    def launch(self) -> Worker:
+    def launch(self, quota: Quota = UNLIMITED) -> Worker:
         name = uuid.uuid4().hex
         ours, theirs = socket.socketpair()
         with theirs, socket.socket(fileno=os.dup(self.requests_fd)) as requests:
-            socket.send_fds(requests, [name.encode()], [theirs.fileno()])
+            socket.send_fds(requests, [json.dumps([name, quota]).encode()], [theirs.fileno()])
         return Worker(Connection(ours.detach()), WorkerFiles(self.folder / name))
 
-    def launch_ranks(self, count: int) -> tuple[list[Worker], Meeting]:
-        workers = [self.launch() for _ in range(count)]
+    def launch_ranks(self, count: int, quota: Quota) -> tuple[list[Worker], Meeting]:
+        workers = [self.launch(quota) for _ in range(count)]
         return workers, Meeting(str(workers[0].files.path("store")))
 
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
@@ -71,7 +71,10 @@ class Server:
         """`variables` go into the environment of the server and its workers. None takes one out."""
         path = os.pathsep.join([*sys.path, _OUR_FOLDER])
         environment = {**os.environ, **_ENVIRONMENT, "PYTHONPATH": path, **(variables or {})}
-        folder = Path(tempfile.mkdtemp(prefix="hp-ranks-"))
+        self._scratch = ScratchFolder("hp-ranks-")
+        folder = self._scratch.path
+        # Workers end by SIGKILL, so whatever they and their ports put aside goes with this folder.
+        environment["TMPDIR"] = str(folder)
         self._requests, served = socket.socketpair(type=socket.SOCK_DGRAM)
         self.launcher = Launcher(self._requests.fileno(), folder)
         settings = {
@@ -102,4 +105,4 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._requests.close()
-        shutil.rmtree(self.launcher.folder, ignore_errors=True)
+        self._scratch.close()

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from conformance.findings import Failure
-from conformance.ranks import group, tensor_pickling
+from conformance.ranks import group, own_time, tensor_pickling
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.diagnosis import explain_errors, explain_hang
 from conformance.ranks.journal import POINT_TO_POINT, Call, find_disagreement, read_journal
 from conformance.ranks.launcher import Launcher
+from conformance.ranks.quota import UNLIMITED, Quota
 from conformance.ranks.worker import Reply, Returned, Worker, encode_request
 
 Result = TypeVar("Result")
@@ -23,11 +24,14 @@ _CALL_LIMIT = 30
 
 
 class RankPool:
-    """`timeout` is the longest that a rank may wait for another."""
+    """`timeout` is the longest that a rank may wait for another. `quota` is each rank's."""
 
-    def __init__(self, launcher: Launcher | Cluster, world_size: int, timeout: float) -> None:
+    def __init__(
+        self, launcher: Launcher | Cluster, world_size: int, timeout: float, quota: Quota = UNLIMITED
+    ) -> None:
         self.world_size = world_size
         self.timeout = timeout
+        self.quota = quota
         self.shares_files = launcher.shares_files
         self._launcher = launcher
         self._workers: list[Worker] = []
@@ -65,9 +69,9 @@ class RankPool:
 
     def _start(self) -> None:
         tensor_pickling.use_for_messages()
-        self._workers, meeting = self._launcher.launch_ranks(self.world_size)
+        self._workers, meeting = self._launcher.launch_ranks(self.world_size, self.quota)
         # Ours must expire first: gloo's own timeout names the rank that waited, not the one at fault.
-        gloo_timeout = _START_SECONDS + _CALL_LIMIT * self.timeout
+        gloo_timeout = min(_START_SECONDS + _CALL_LIMIT * self.timeout, own_time.LONGEST_SECONDS)
         requests = [
             encode_request(
                 group.join, (rank, self.world_size, meeting, worker.files.path("calls"), gloo_timeout)
@@ -79,12 +83,16 @@ class RankPool:
     def _exchange(
         self, requests: list[bytes], timeout: float, meanwhile: Callable[[], object] | None = None
     ) -> list[Any]:
-        for worker, request in zip(self._workers, requests, strict=True):
-            worker.clear_journal()
-            worker.send(request)
+        with own_time.paused():
+            for worker, request in zip(self._workers, requests, strict=True):
+                worker.clear_journal()
+                worker.send(request)
         if meanwhile:
             meanwhile()
-        replies = self._await_replies(timeout)
+        with own_time.paused():
+            return self._results(self._await_replies(timeout))
+
+    def _results(self, replies: dict[int, Reply]) -> list[Any]:
         disagreement = find_disagreement(self.journals())
         values = [reply.value for _, reply in sorted(replies.items()) if isinstance(reply, Returned)]
         if len(values) < self.world_size:
@@ -101,9 +109,7 @@ class RankPool:
         journal_sizes = [0] * self.world_size
         while busy := [rank for rank in range(self.world_size) if rank not in replies]:
             self._launcher.wait([self._workers[rank] for rank in busy], _POLL_SECONDS)
-            arrived = {
-                rank: self._workers[rank].receive() for rank in busy if self._workers[rank].has_reply()
-            }
+            arrived = {rank: self._reply_of(rank) for rank in busy if self._workers[rank].has_reply()}
             replies.update(arrived)
             now = time.monotonic()
             sizes = [worker.journal_size() for worker in self._workers]
@@ -116,6 +122,15 @@ class RankPool:
             elif now - progressed > min(timeout, _GRACE_SECONDS):
                 self._raise_if_hung(busy, now - progressed, timeout)
         return replies
+
+    def _reply_of(self, rank: int) -> Reply:
+        try:
+            return self._workers[rank].receive()
+        except Failure:
+            raise
+        except Exception as error:  # such as an object of a class that only the port's process has
+            message = f"what rank {rank} returned can't be read: {type(error).__name__}: {error}"
+            raise Failure("crash", f"rank {rank}", [rank], message) from None
 
     def _raise_if_hung(self, busy: list[int], stalled: float, timeout: float) -> None:
         journals = self.journals()

@@ -37,7 +37,7 @@ class Seat:
 
     def _do(self, files: WorkerFiles | None, method: str, args: tuple[Any, ...]) -> Any:
         if method == LAUNCH:
-            worker = self._launcher.launch()
+            worker = self._launcher.launch(*args)
             self._workers[worker.files] = worker
             return worker.files
         if method == _CLOSE_ALL:

@@ -1,5 +1,6 @@
 """The fork server: imports once, computes nothing, and starts a worker for each request."""
 
+import contextlib
 import gc
 import importlib
 import json
@@ -9,13 +10,16 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 
 from conformance.ranks.measuring import save_coverage
+from conformance.ranks.quota import Quota, Watched
 from conformance.ranks.worker import WorkerFiles, serve
 
 _REAP_EVERY_SECONDS = 0.05
+_MEASURE_EVERY_SECONDS = 0.1
 
 
 def _fork_worker(connection_fd: int, files: WorkerFiles, served: socket.socket) -> int:
@@ -37,11 +41,11 @@ def _spawn_worker(connection_fd: int, files: WorkerFiles, requests_fd: int) -> i
     return os.posix_spawn(sys.executable, command, os.environ)
 
 
-def _record_exits(running: dict[int, WorkerFiles]) -> None:
+def _record_exits(running: dict[int, Watched]) -> None:
     for pid in list(running):
         reaped, status = os.waitpid(pid, os.WNOHANG)
         if reaped:
-            running.pop(pid).record_exit(os.waitstatus_to_exitcode(status))
+            running.pop(pid).files.record_exit(os.waitstatus_to_exitcode(status))
 
 
 def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork: bool) -> None:
@@ -52,29 +56,46 @@ def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork:
     save_coverage()  # or each worker would save the imports again
     gc.freeze()
     gc.enable()
-    served = socket.socket(fileno=served_fd)
-    running: dict[int, WorkerFiles] = {}
+    running: dict[int, Watched] = {}
+    try:
+        _serve(socket.socket(fileno=served_fd), requests_fd, Path(folder), fork, running)
+    except Exception:  # such as that the folder has gone with its owner
+        traceback.print_exc()
+    # The owner is gone without a word.
+    for pid in running:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    with contextlib.suppress(Exception):  # coverage's folder may have gone too
+        save_coverage()
+    # Again, since the workers may have written to it after the owner's end.
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(
+    served: socket.socket, requests_fd: int, folder: Path, fork: bool, running: dict[int, Watched]
+) -> None:
+    measured_at = 0.0
     while True:
         ready, _, _ = select.select([sys.stdin, served], [], [], _REAP_EVERY_SECONDS)
         if sys.stdin in ready:
-            break
+            return
         if ready:
-            name, (connection_fd,), _, _ = socket.recv_fds(served, 64, 1)
-            files = WorkerFiles(Path(folder, name.decode()))
+            request, (connection_fd,), _, _ = socket.recv_fds(served, 1024, 1)
+            name, quota = json.loads(request)
+            files = WorkerFiles(folder / name)
             if fork:
                 pid = _fork_worker(connection_fd, files, served)
             else:
                 pid = _spawn_worker(connection_fd, files, requests_fd)
             os.close(connection_fd)
-            running[pid] = files
+            running[pid] = Watched(pid, files, Quota(*quota))
             save_coverage()
         _record_exits(running)
-    # The owner is gone without a word.
-    for pid in running:
-        os.kill(pid, signal.SIGKILL)
-    save_coverage()
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+        if time.monotonic() - measured_at > _MEASURE_EVERY_SECONDS:
+            for watched in running.values():
+                watched.stop_if_over_quota()
+            measured_at = time.monotonic()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.findings import Failure, Refusal, Skip
-from conformance.ranks import whereabouts
+from conformance.ranks import own_time, whereabouts
 from conformance.ranks.measuring import save_coverage
 
 # Cheaper ways to pickle some types, for messages only.
@@ -59,7 +59,10 @@ class Raised:
 
 @dataclass(frozen=True)
 class Died:
+    """`overran`: it computed for longer than `own_time` allowed."""
+
     how: str
+    overran: bool = False
 
 
 Reply = Returned | Raised | Died
@@ -69,7 +72,6 @@ class Worker:
     def __init__(self, connection: Connection, files: WorkerFiles) -> None:
         self.connection = connection
         self.files = files
-        self._output_read = 0
 
     def send(self, request: bytes) -> None:
         # A dead worker shows in `receive`.
@@ -89,7 +91,7 @@ class Worker:
                 self.connection.poll(0.2)
             if self.connection.poll():
                 return self.connection.recv_bytes()
-        return pickle.dumps(Died(self._cause_of_death()))
+        return pickle.dumps(self._death())
 
     def call(self, function: Callable[..., Any], *args: Any) -> Reply:
         self.send(encode_request(function, args))
@@ -106,13 +108,13 @@ class Worker:
             journal.write_bytes(b"")
 
     def new_output(self) -> str:
-        """The end of what the worker has printed since the last call."""
-        with contextlib.suppress(FileNotFoundError), self.files.path("log").open("rb") as log:
-            end = log.seek(0, os.SEEK_END)
-            left_out = log.seek(max(self._output_read, end - _OUTPUT_LIMIT_BYTES)) - self._output_read
-            self._output_read = end
+        """The end of what the worker has printed since the last call. Empties its log, and so its quota."""
+        with contextlib.suppress(FileNotFoundError), self.files.path("log").open("r+b") as log:
+            left_out = log.seek(max(0, log.seek(0, os.SEEK_END) - _OUTPUT_LIMIT_BYTES))
             notice = f"[{left_out:,} bytes of output left out]\n" if left_out else ""
-            return notice + log.read(_OUTPUT_LIMIT_BYTES).decode(errors="replace")
+            if end := log.read(_OUTPUT_LIMIT_BYTES):
+                log.truncate(0)
+            return notice + end.decode(errors="replace")
         return ""
 
     def signal(self, number: int) -> None:
@@ -124,14 +126,22 @@ class Worker:
         self.signal(signal.SIGKILL)
         self.connection.close()
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> Died:
         deadline = time.monotonic() + 2
         while not self.files.path("exit").exists():
             if time.monotonic() > deadline:
-                return "is gone"
+                return Died("is gone")
             time.sleep(0.01)
         code = int(self.files.path("exit").read_text())
-        return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        if excess := self.read("excess"):
+            return Died(f"{excess.decode()} and was stopped")
+        if code == -own_time.SIGNAL and (seconds := self.read("seconds")):
+            return Died(f"gave no result in {seconds.decode()} s", overran=True)
+        if code >= 0:
+            return Died(f"exited with code {code}")
+        # Most real-time signals have no name.
+        names = {each.value: each.name for each in signal.Signals}
+        return Died(f"was ended by {names.get(-code, f'signal {-code}')}")
 
 
 def encode_request(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
@@ -180,6 +190,7 @@ def serve(connection_fd: int, files: WorkerFiles) -> None:
     stack = os.open(files.path("stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
+    own_time.set_up(stack, files.path("seconds"))
     connection = Connection(connection_fd)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -17,6 +17,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FAILURES_OPEN = 10
 _SHARD_KEY = {"own": "on this rank alone", "copy": "on several ranks", "gaps": "only part of this range"}
 _PACKING_KEY = {"own": "patches", "gaps": "padding"}
+# By which a later run knows the page as one that it may replace.
+TITLE = "Conformance report"
 
 
 def render(report: dict[str, Any]) -> str:
@@ -27,7 +29,7 @@ def render(report: dict[str, Any]) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", "Conformance report"),
+        tag("title", TITLE),
         tag("style", files("conformance.report").joinpath("page.css").read_text("utf-8")),
     )
     sections = {

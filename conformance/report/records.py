@@ -14,6 +14,7 @@ from conformance.ranks.cluster import Cluster
 from conformance.report.files import replace_text
 from conformance.report.page import render
 from conformance.report.pictures import Gallery
+from conformance.text import encodable
 
 SCHEMA = 1
 _READINGS_KEPT = 150
@@ -25,7 +26,7 @@ def case_record(case: Case, outcome: Outcome, seconds: float, rerun: str) -> dic
         "id": case.id,
         "family": case.subject.family.name,
         "variant": case.subject.variant.name,
-        "port": case.port.as_typed,
+        "port": encodable(case.port.as_typed),
         "mesh": case.mesh.as_typed,
         "check": case.check,
         "seconds": round(seconds, 3),

@@ -7,6 +7,7 @@ import pytest
 
 from conformance.plugin.coverage_run import CoverageRun
 from conformance.report.coverage_table import CoveragePlan, coverage_lines, read_lines, under_floors
+from conformance.report.ownership import in_the_way_of_coverage
 from tests.running import environment
 
 BRANCHES = """\
@@ -55,6 +56,7 @@ def measure(tmp_path):
 
 def test_processes_add_up_and_a_half_saved_one_counts_for_nothing(measure, tmp_path):
     tables = measure("ab", {})
+    assert in_the_way_of_coverage(tmp_path / "out") is None
     assert coverage_lines(tables)[1].split() == ["mine/branches.py", "6", "83.3%", "-", "83.3%"]
     lines = ElementTree.parse(tmp_path / "out/coverage.xml").iter("line")
     assert [line.get("number") for line in lines if line.get("hits") == "0"] == ["8"]

@@ -25,9 +25,14 @@ def test_missing_and_changed_snapshots_fail_and_reformatted_ones_pass(snapshots)
     text = json.dumps(json.loads(resaved.read_text()), indent=4)
     resaved.write_text(text, encoding="utf-8-sig", newline="\r\n")
 
+    merged = snapshots / "qwen3/generation/base-tp=4.json"
+    first_key = next(iter(json.loads(merged.read_text())))
+    merged.write_text(merged.read_text().replace("{", f'{{"{first_key}": "theirs",', 1))
+
     run = run_pytest(SELECTION, cwd=snapshots.parent)
 
-    assert {case["status"] for case in run.where(check="generation")} == {"passed"}
+    assert run.only(check="generation", mesh="tp=2")["status"] == "passed"
+    assert "theirs" in run.only(check="generation", mesh="tp=4")["finding"]["message"]
     missing, differing = (run.only(check="inventory", mesh=mesh)["finding"] for mesh in ("tp=2", "tp=4"))
     assert missing["kind"] == differing["kind"] == "snapshot"
     assert "no snapshot" in missing["message"]

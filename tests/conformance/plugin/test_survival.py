@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.processes import wait_until
-from tests.running import PYTEST, environment, port, run_pytest, with_ports
+from tests.running import PYTEST, ROOT, environment, port, run_pytest, with_ports
 
 ONE_CASE = "--hp-family qwen3 --hp-variant base --hp-mesh tp=2 --hp-check forward"
 UNRULY = ["raises_on_rank_1", "dies_on_rank_1", "rank_1_skips_a_barrier", "returns_nothing", "refuses"]
@@ -89,12 +89,14 @@ def is_alive(pid):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_no_rank_outlives_pytest(tmp_path, ending, workers):
+def test_no_rank_and_no_temporary_file_outlives_pytest(tmp_path, ending, workers):
     command = [*PYTEST, *ONE_CASE.split(), f"-n={workers}", *with_ports("unruly:stalls")]
+    command += ["--hp-cov=cov", f"--hp-cov-source={ROOT}/fixtures/ports/unruly.py", "--basetemp=pytests"]
+    (temporary := tmp_path / "temporary").mkdir()
     with subprocess.Popen(
         command,
         cwd=tmp_path,
-        env=environment(),
+        env=environment(TMPDIR=str(temporary)),
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
@@ -104,3 +106,4 @@ def test_no_rank_outlives_pytest(tmp_path, ending, workers):
             # A terminal sends Ctrl-C to the whole group; a kill reaches pytest alone.
             (os.killpg if ending == signal.SIGINT else os.kill)(process.pid, ending)
     wait_until(lambda: not any(is_alive(path.stem) for path in tmp_path.glob("*.pid")), 30)
+    wait_until(lambda: not any(temporary.iterdir()), 30)

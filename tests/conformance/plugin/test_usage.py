@@ -35,6 +35,7 @@ def collected(run):
         ("--hp-family qwen --hp-mesh tp=2,ep=3", "ep=3 does not divide"),
         ("--hp-family qwen --hp-check foward", "did you mean forward?"),
         ("--hp-family qwen --hp-timeout nan", "seconds above 0"),
+        ("--hp-family qwen --hp-rank-memory 4G", "a number of GiB above 0"),
         ("--hp-family qwen --hp-config hidden_act=silu", "a JSON value"),
         ("--hp-family qwen --hp-port absent.py:port", "there is no file"),
         ("--hp-family qwen --hp-port absent.module:port", "there is no module"),
