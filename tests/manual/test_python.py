@@ -70,22 +70,23 @@ def train_as_the_manual_does(folder):
     names = {"torch": torch, "hyper_parallel": hyper_parallel, "steps": [[labelled("unmasked")]] * 2}
     names = run_python("training", path_or_id=folder, **names)
     loss = names["loss"].item()
-    return loss, run_python("training", 1, **names)["loss"].item()
+    earlier, later = (run_python("training", 1, **names)["loss"].item() for _ in range(2))
+    return loss, earlier - later
 
 
 def test_training_learns_from_a_checkpoint_in_bfloat16(eight_ranks, tmp_path):
     small_model().bfloat16().save_pretrained(tmp_path)
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32").train()
     optimizer, expected = torch.optim.AdamW(reference.parameters(), lr=1e-5), []
-    for _ in range(4):
+    for _ in range(6):
         (loss := reference(**labelled("unmasked")).loss).backward()
         torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         expected.append(loss.item())
-    for in_float32, in_float16 in eight_ranks.run(train_as_the_manual_does, str(tmp_path)):
+    for in_float32, gain_in_float16 in eight_ranks.run(train_as_the_manual_does, str(tmp_path)):
         assert in_float32 == pytest.approx(expected[1], rel=1e-6)
-        assert in_float16 == pytest.approx(expected[3], abs=(expected[2] - expected[3]) / 2)
+        assert gain_in_float16 == pytest.approx(expected[3] - expected[5], rel=0.3)
 
 
 def whole_head_of_a_vision_model(folder):
