@@ -32,7 +32,7 @@ def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
         if subject.family != EVERY_RULE:
             with own_time.limit(limits.seconds_for_reference(case.timeout)):
                 weights = weights_within(subject, limits.modules)
-                require_memory(subject, case.mesh.world_size)
+                require_memory(subject, case.mesh.world_size, case.check)
     except Exception as error:
         return _outcome_of(error)
     with own_time.limit(limits.seconds_for_reference(case.timeout, weights)):

@@ -8,16 +8,17 @@ from conformance.families.reference import count_weights
 from conformance.families.subject import Subject
 from conformance.findings import Refusal
 
-# Counted in float64 copies of the weights. The judge has the reference, its gradients and the shard map.
-_COPIES_IN_JUDGE = 6
-_COPIES_ON_A_RANK = 2
+# In float64 copies of the weights: those of the judge and of what the ranks split, and each rank's own.
+# Gradients and momentum add to them. The sums are the library's measured peaks at tp=2.
+_COPIES = {"backward": (13, 2), "step": (18, 3), "checkpoint": (18, 3)}
+_LEAST_COPIES = (6, 2)
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @functools.lru_cache(maxsize=8)
-def require_memory(subject: Subject, world_size: int) -> None:
-    weights = count_weights(subject)
-    needed, present = weights * 8 * (_COPIES_IN_JUDGE + _COPIES_ON_A_RANK * world_size), machine_memory()
+def require_memory(subject: Subject, world_size: int, check: str = "forward") -> None:
+    weights, (shared, on_a_rank) = count_weights(subject), _COPIES.get(check, _LEAST_COPIES)
+    needed, present = weights * 8 * (shared + on_a_rank * world_size), machine_memory()
     if needed > present:
         raise Refusal(
             f"{weights:,} weights on {world_size} ranks need about {needed / 2**30:,.1f} GiB, "

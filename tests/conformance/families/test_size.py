@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from conformance.families import size
+from conformance.families import memory, size
 from conformance.families.catalogue import FAMILIES
 from conformance.families.memory import require_memory
 from conformance.families.size import weights_within
@@ -51,6 +51,14 @@ def test_a_table_that_is_a_buffer_counts_towards_memory():
     fields = {"n_layer": 1, "n_embd": 64, "n_head": 2, "rotary_dim": 16, "n_positions": 10**12}
     with pytest.raises(Refusal, match="this machine has"):
         require_memory(Subject(Family("gptj", as_fields(fields))), 2)
+
+
+def test_a_step_needs_more_memory_than_a_forward_pass(monkeypatch):
+    small = subject("qwen3", {})
+    monkeypatch.setattr(memory, "machine_memory", lambda: 20 * 8 * weights_within(small, 500))
+    require_memory(small, 2, "forward")
+    with pytest.raises(Refusal, match="this machine has"):
+        require_memory(small, 2, "step")
 
 
 def test_the_defaults_follow_the_model_and_the_machine():
