@@ -61,20 +61,21 @@ def run(served_fd: int, requests_fd: int, folder: str, preload: list[str], fork:
         _serve(socket.socket(fileno=served_fd), requests_fd, Path(folder), fork, running)
     except Exception:  # such as that the folder has gone with its owner
         traceback.print_exc()
-    # The owner is gone without a word.
     for pid in running:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
     with contextlib.suppress(Exception):  # coverage's folder may have gone too
         save_coverage()
-    # Again, since the workers may have written to it after the owner's end.
-    shutil.rmtree(folder, ignore_errors=True)
+    # An owner that is still there wants the log. Otherwise workers may have written after its end.
+    if select.select([sys.stdin], [], [], 0)[0]:
+        shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 def _serve(
     served: socket.socket, requests_fd: int, folder: Path, fork: bool, running: dict[int, Watched]
 ) -> None:
+    """Until the owner is gone without a word."""
     measured_at = 0.0
     while True:
         ready, _, _ = select.select([sys.stdin, served], [], [], _REAP_EVERY_SECONDS)
