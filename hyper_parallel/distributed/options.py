@@ -20,6 +20,8 @@ class Options:
         for name in ("ep", "encoder_cp"):
             if not _is_count(getattr(self, name)):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not a whole number above 0")
+        if self.sp not in (True, False, None):
+            raise ValueError(f"sp={self.sp!r} is not True or False; it cuts the sequence over tp's ranks")
         if (ranks := topology.size("fsdp", "cp", "tp")) % self.ep:
             raise ValueError(f"ep={self.ep} does not divide fsdp x cp x tp = {ranks}")
         if self.pp_layers is not None and not (

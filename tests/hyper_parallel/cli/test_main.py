@@ -6,7 +6,9 @@ import pytest
 import transformers
 
 from conformance.meshes import parse_mesh
+from hyper_parallel import parallelize
 from hyper_parallel.recipes.loader import load_recipe
+from tests.models import mesh_of, small_model
 from tests.running import ROOT, run_pytest
 
 FOLDERS = ROOT / "fixtures/model_folders"
@@ -102,6 +104,15 @@ def test_sp_is_read_as_the_plugin_reads_it(command, tmp_path):
         parse_mesh("tp=2,sp=2")
     code, error = command("plan", tmp_path, "--mesh", "tp=2,sp=2")
     assert (code, str(caught.value) in error) == (2, True)
+
+
+def parallelize_with_sp_2():
+    with pytest.raises(ValueError, match="sp=2 is not True or False"):
+        parallelize(small_model(), mesh_of("tp=2"), sp=2)
+
+
+def test_the_library_takes_no_size_for_sp_either(ranks):
+    ranks(2).run(parallelize_with_sp_2)
 
 
 def test_the_published_schema_is_current(command):
