@@ -21,12 +21,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from conformance.cases import Case
+from conformance.judge.process import JudgeProcess
+from conformance.plan.cases import Case
+from conformance.plan.selection import select_cases
 from conformance.plugin import options
-from conformance.plugin.judge_process import JudgeProcess
-from conformance.plugin.request import Request
-from conformance.plugin.selection import select_cases
-from conformance.plugin.settings import read_settings
+from conformance.plugin.settings.reading import read_settings
+from conformance.plugin.settings.request import Request
 
 BARE_IMPORT = "import torch, transformers.models.qwen3.modeling_qwen3"
 TRAINING = "inventory,forward,backward,step"
@@ -81,10 +81,10 @@ def plain_rank(rank: int, folder: str, rounds: int) -> None:
     import torch.distributed as dist
 
     import hyper_parallel
-    from conformance.driving.tensors import whole
     from conformance.families.catalogue import FAMILIES
     from conformance.families.reference import build_reference
     from conformance.families.subject import Subject
+    from conformance.worker.tensors import whole
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)

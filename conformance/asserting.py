@@ -12,12 +12,12 @@ import pytest
 
 from conformance.families.registry import Family, as_data, registered_families
 from conformance.importing import target_of
+from conformance.judge.process import JudgeProcess
+from conformance.plan.selection import select_cases
 from conformance.plugin import options
-from conformance.plugin.judge_process import JudgeProcess
-from conformance.plugin.request import Request
 from conformance.plugin.rerun import rerun_line
-from conformance.plugin.selection import select_cases
-from conformance.plugin.settings import read_settings
+from conformance.plugin.settings.reading import read_settings
+from conformance.plugin.settings.request import Request
 from conformance.report.records import case_record, failure_text
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.plugin.judge_process import CLUSTER, PRELOAD
+from conformance.judge.process import CLUSTER, PRELOAD
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import CAN_FORK, Server
 from conformance.ranks.relay import Relay, Seat, follow

@@ -8,14 +8,16 @@
 import sys
 from contextlib import closing
 
-from conformance.cases import LIBRARY_PORT, PortSpec
-from conformance.checks.layout_oracle.judging import Oracle
+from conformance.plan.cases import LIBRARY_PORT, PortSpec
+from conformance.ports.hyper_parallel.layout_oracle.judging import Oracle
 from conformance.ranks.launcher import Server
 from conformance.ranks.pool import RankPool
 
 
 def main(ranks: int, names: list[str]) -> None:
-    server = Server(["conformance.ranks.group", "conformance.checks.layout_oracle.judging", "torch._dynamo"])
+    server = Server(
+        ["conformance.ranks.group", "conformance.ports.hyper_parallel.layout_oracle.judging", "torch._dynamo"]
+    )
     with closing(server), closing(RankPool(server.launcher, ranks, timeout=20)) as pool:
         oracle = Oracle(pool, PortSpec(LIBRARY_PORT, LIBRARY_PORT), seed=0, natively=True)
         for op in oracle.ops:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
+from conformance.baselines.passing import PassingList
 from conformance.families.catalogue import FAMILIES
-from conformance.meshes import Mesh, parse_mesh
-from conformance.plugin.passing import PassingList
+from conformance.plan.meshes import Mesh, parse_mesh
 
 _PASSING = Path(__file__).parents[1] / "fixtures/passing.txt"
 _PROBED = ("tp=2", "tp=4", "tp=2,sp=1", "cp=2", "cp=3", "pp=2", "pp=3", "dp=2", "fsdp=2", "ep=2")

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from conformance.checks.library_step import library_step
-from conformance.driving.holdings import build_and_map
-from conformance.driving.programs import Program, judge_program
-from conformance.driving.rows import Rows, field_of
-from conformance.driving.trial import Trial
+from conformance.checks.labelled_step import library_step
 from conformance.families.batches import batch_names
 from conformance.families.reference import auxiliary_loss_options
 from conformance.families.subject import BASE
+from conformance.judge.programs import Program, judge_program
+from conformance.judge.shard_maps import build_and_map
+from conformance.judge.trial import Trial
+from conformance.worker.rows import Rows, field_of
 
 _LABELLED = "right-padded"
 # Where the library compares its ranks' inputs. That is no part of how a model is split.

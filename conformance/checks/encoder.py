@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.checks import encoder_plan
-from conformance.checks.library_step import library_step
-from conformance.driving import on_rank
-from conformance.driving.holdings import build_and_map
-from conformance.driving.programs import Program, judge_program
-from conformance.driving.rows import Rows
-from conformance.driving.tensors import on_device, whole
-from conformance.driving.trial import Trial
+from conformance.checks.labelled_step import library_step
 from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
+from conformance.judge.programs import Program, judge_program
+from conformance.judge.shard_maps import build_and_map
+from conformance.judge.trial import Trial
+from conformance.ports.hyper_parallel import encoder_plan
+from conformance.worker import on_rank
+from conformance.worker.rows import Rows
+from conformance.worker.tensors import on_device, whole
 
 _FEATURES = "image features"
 _LOUD = 1e4

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from conformance.driving.programs import Program, judge_program
-from conformance.driving.rows import Rows
-from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
+from conformance.judge.programs import Program, judge_program
+from conformance.judge.trial import Trial
+from conformance.worker.rows import Rows
 
 
 def run(trial: Trial) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from conformance.driving import decoding
-from conformance.driving.decoding import Decoded, Truth
-from conformance.driving.expectations import exact_reference, remembered
-from conformance.driving.trial import Trial
 from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
-from conformance.ports.library import prefix_length
+from conformance.judge import decoding
+from conformance.judge.decoding import Decoded, Truth
+from conformance.judge.trial import Trial
+from conformance.ports.hyper_parallel.port import prefix_length
+from conformance.reference.expectations import exact_reference, remembered
 
 _UNCACHED, _ALONE = "without a cache", "for one row alone"
 

@@ -9,14 +9,14 @@ import torch.distributed as dist
 
 from conformance.compare.bounds import Expected, distance
 from conformance.compare.shard_map import in_short
-from conformance.driving import on_rank
-from conformance.driving.holdings import Holdings, build_and_map
-from conformance.driving.precision import in_float32
-from conformance.driving.trial import Trial
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.families.weights import weights_of
 from conformance.findings import Failure, name_ranks
+from conformance.judge.shard_maps import Holdings, build_and_map
+from conformance.judge.trial import Trial
+from conformance.reference.precision import in_float32
+from conformance.worker import on_rank
 from hyper_parallel.tools.model_integration.structure_inventory import build_model_inventory, diff_inventories
 
 

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance.compare.distributions import Filters, distribution_problem
-from conformance.driving import decoding
-from conformance.driving.decoding import Decoded, Truth
-from conformance.driving.expectations import remembered
-from conformance.driving.trial import Trial
 from conformance.families.subject import Subject
 from conformance.findings import Failure
+from conformance.judge import decoding
+from conformance.judge.decoding import Decoded, Truth
+from conformance.judge.trial import Trial
+from conformance.reference.expectations import remembered
 
 _TOP_K = 5
 # At the first the top five are about equally likely, even for a confident checkpoint.

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from conformance.checks.forward import without_gradients
 from conformance.compare.verdicts import compare_output, misfits, update_failure
-from conformance.driving import local_state, on_rank
-from conformance.driving.expectations import exact_reference, expect, remembered
-from conformance.driving.holdings import build_and_map
-from conformance.driving.locating import locate_forward
-from conformance.driving.programs import Key, Program, record_backward_order, replay_of
-from conformance.driving.routing import Routing
-from conformance.driving.rows import Rows
-from conformance.driving.tensors import plain_copy, whole
-from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
 from conformance.families.subject import Subject
 from conformance.families.weights import buffers_kept
 from conformance.findings import Failure
+from conformance.judge.locating import locate_forward
+from conformance.judge.programs import Key, Program, record_backward_order, replay_of
+from conformance.judge.shard_maps import build_and_map
+from conformance.judge.trial import Trial
+from conformance.reference.expectations import exact_reference, expect, remembered
+from conformance.reference.routing import Routing
+from conformance.worker import local_state, on_rank
+from conformance.worker.rows import Rows
+from conformance.worker.tensors import plain_copy, whole
 
 # The 2-norm of an unclipped first update. Far above rounding, and too small to make the model chaotic.
 _STEP_LENGTH = 0.5

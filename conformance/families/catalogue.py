@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from conformance.families import axis_meshes, towers
+from conformance.families import towers
 from conformance.families.recorded import recorded_families
 from conformance.families.subject import BASE, Family, Variant, as_fields
+from conformance.plan import default_meshes
 
 # Unlike sizes, so that no mix-up of two of them goes unseen. 2 and 4 divide them all.
 _DECODER = {
@@ -80,8 +81,8 @@ def _with_a_tower(name: str, tower: dict[str, Any], variants: Sequence[Variant],
         (*(towers.in_text_config(variant, tower) for variant in variants), towers.hard_tower(tower)),
         groups=("qwen",),
         sees_images=True,
-        axis_cases=axis_meshes.tower_quick_level("num_experts" in decoder),
-        axis_meshes=axis_meshes.tower_full_level("num_experts" in decoder),
+        axis_cases=default_meshes.tower_quick_level("num_experts" in decoder),
+        axis_meshes=default_meshes.tower_full_level("num_experts" in decoder),
     )
 
 
@@ -90,7 +91,7 @@ def _recorded(family: Family) -> Family:
     experts = next((each.name for each in family.variants if each.name.endswith("_experts")), None)
     is_qwen = family.name.startswith("qwen")
     lacking = ("pp", "sp", "cp") if is_qwen else _LACKING_AXES.get(family.name, ())
-    quick, full = axis_meshes.without(lacking, experts)
+    quick, full = default_meshes.without(lacking, experts)
     family = replace(family, axis_cases=quick, axis_meshes=full)
     if not is_qwen:
         return family
@@ -106,7 +107,7 @@ def _recorded(family: Family) -> Family:
         tower=as_fields({**towers.nested(towers.LEARNED_POSITIONS), "text_config.rope_parameters": rope}),
         variants=(*family.variants, towers.hard_tower(towers.LEARNED_POSITIONS)),
         axis_cases=(*quick, ("tp=2,encoder_cp=2", "base")),
-        axis_meshes=(*full, *axis_meshes.CUT_IMAGES_ON_TP),
+        axis_meshes=(*full, *default_meshes.CUT_IMAGES_ON_TP),
     )
 
 
@@ -117,13 +118,13 @@ def _on_every_axis(family: Family) -> Family:
     has_experts, has_window = "num_experts" in names, "use_sliding_window" in names
     # Stages of unequal length, a tie across them, and at pp=3 a stage with neither end.
     deep = replace(
-        _switch(axis_meshes.DEEP, num_hidden_layers=5, tie_word_embeddings=True), only_under_pp=True
+        _switch(default_meshes.DEEP, num_hidden_layers=5, tie_word_embeddings=True), only_under_pp=True
     )
     return replace(
         family,
         variants=(*family.variants, deep),
-        axis_cases=axis_meshes.quick_level(has_experts, has_window),
-        axis_meshes=axis_meshes.full_level(has_experts),
+        axis_cases=default_meshes.quick_level(has_experts, has_window),
+        axis_meshes=default_meshes.full_level(has_experts),
     )
 
 

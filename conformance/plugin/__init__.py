@@ -33,7 +33,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if not config.getoption("hp_list"):
         return None
     from conformance.plugin.listing import listing
-    from conformance.plugin.request import Request
+    from conformance.plugin.settings.request import Request
 
     print(listing(Request.of(config)))
     return 0

@@ -3,10 +3,10 @@
 import contextlib
 import textwrap
 
-from conformance.plugin.family_names import TP_PLAN_GROUP, known_families, named_families
-from conformance.plugin.judge_process import JudgeProcess
-from conformance.plugin.request import Request
-from conformance.plugin.selection import checks_of
+from conformance.judge.process import JudgeProcess
+from conformance.plan.selection import checks_of
+from conformance.plugin.settings.family_names import TP_PLAN_GROUP, known_families, named_families
+from conformance.plugin.settings.request import Request
 
 
 def listing(request: Request) -> str:

@@ -4,9 +4,9 @@ import os
 import shlex
 import string
 
-from conformance.cases import Case
+from conformance.plan.cases import Case
 from conformance.plugin import options
-from conformance.plugin.request import Request
+from conformance.plugin.settings.request import Request
 from conformance.text import encodable
 
 _PLAIN = string.ascii_letters + string.digits + "/.:=_-"

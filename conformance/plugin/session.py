@@ -10,18 +10,18 @@ from typing import Any
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from conformance.cases import Case
+from conformance.baselines.known_failures import KnownFailure
+from conformance.baselines.snapshots import compare_snapshot, snapshot_path
+from conformance.baselines.stale_files import leftovers
 from conformance.findings import Finding, Outcome
+from conformance.judge.process import CLUSTER, JudgeProcess
+from conformance.plan.cases import Case
+from conformance.plan.selection import select_cases
 from conformance.plugin import options
 from conformance.plugin.coverage_run import CoverageRun
-from conformance.plugin.judge_process import CLUSTER, JudgeProcess
-from conformance.plugin.known_failures import KnownFailure
-from conformance.plugin.leftovers import leftovers
-from conformance.plugin.request import Request
 from conformance.plugin.rerun import rerun_line
-from conformance.plugin.selection import select_cases
-from conformance.plugin.settings import Settings, read_settings
-from conformance.plugin.snapshots import compare_snapshot, snapshot_path
+from conformance.plugin.settings.reading import Settings, read_settings
+from conformance.plugin.settings.request import Request
 from conformance.plugin.summary import PICTURE, RECORD, Summary, has_the_last_word
 from conformance.plugin.workers import ByReference, require_utf8_folders
 from conformance.report.pictures import picture_of

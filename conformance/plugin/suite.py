@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from conformance.cases import Case
+from conformance.plan.cases import Case
 from conformance.plugin.session import RUNNER, CaseRunner
 
 

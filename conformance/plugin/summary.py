@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from conformance.judge.process import CLUSTER
 from conformance.plugin import options
 from conformance.plugin.coverage_run import CoverageRun
-from conformance.plugin.judge_process import CLUSTER
-from conformance.plugin.settings import Settings
+from conformance.plugin.settings.reading import Settings
 from conformance.report.coverage_table import coverage_lines, under_floors
 from conformance.report.matrix import matrix_lines
 from conformance.report.ownership import in_the_way_of_a_report, in_the_way_of_coverage

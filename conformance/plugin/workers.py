@@ -9,9 +9,9 @@ import pytest
 from xdist.scheduler import LoadScopeScheduling
 
 from conformance.families.catalogue import FAMILIES
-from conformance.meshes import parse_mesh
+from conformance.plan.meshes import parse_mesh
 from conformance.plugin import options
-from conformance.plugin.ini import ini_value
+from conformance.plugin.settings.ini import ini_value
 from conformance.text import encodable
 
 _FAMILY_AND_VARIANT = re.compile(r"::test_case\[(.+?)-[a-z]+=\d")

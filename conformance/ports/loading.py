@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from conformance.cases import GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.findings import Failure, Refusal
 from conformance.importing import load_object
+from conformance.plan.cases import GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
 from conformance.ports.contract import Port
-from conformance.ports.library import LibraryPort
+from conformance.ports.hyper_parallel.port import LibraryPort
 
-_GENERATED = "conformance.ports.generated:GeneratedPort"
-_TRANSFORMERS = "conformance.ports.transformers_port:TransformersPort"
+_GENERATED = "conformance.ports.hyper_parallel.generated:GeneratedPort"
+_TRANSFORMERS = "conformance.ports.transformers.port:TransformersPort"
 
 
 class _FunctionPort(Port):

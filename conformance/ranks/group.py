@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conformance.ranks import gloo_threads, tensor_pickling, whereabouts
+from conformance.ranks import current_module, gloo_threads, tensor_pickling
 from conformance.ranks.frames import is_torchs_or_pythons
 from conformance.ranks.journal import Call, line_of
 from conformance.ranks.meeting import Meeting
@@ -98,7 +98,7 @@ def _journaled(operator: Any, op: str, journal_fd: int) -> Callable[..., Any]:
             op,
             payload,
             _caller(),
-            whereabouts.current(),
+            current_module.current(),
         )
         os.write(journal_fd, line_of(call))
         # This lets go of the GIL. gloo's threads need it to free tensors, while they lock the queue.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from conformance.findings import name_ranks
-from conformance.ranks.whereabouts import Place
+from conformance.ranks.current_module import Place
 from conformance.ranks.worker import Worker
 
 POINT_TO_POINT = ("send", "recv")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from conformance.limits import GIB, MIB
+from conformance.plan.limits import GIB, MIB
 from conformance.ranks.worker import WorkerFiles
 
 _DUMP_SECONDS = 0.05

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.findings import Failure, Refusal, Skip
-from conformance.ranks import own_time, whereabouts
+from conformance.ranks import current_module, own_time
 from conformance.ranks.measuring import save_coverage
 
 # Cheaper ways to pickle some types, for messages only.
@@ -54,7 +54,7 @@ class Raised:
     summary: str
     frames: traceback.StackSummary
     verdict: Failure | Refusal | Skip | None
-    place: whereabouts.Place
+    place: current_module.Place
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ def _answer(request: bytes) -> bytes:
                 for at in traceback.extract_tb(error.__traceback__)
             ]
         )
-        return pickle.dumps(Raised(raised_at, summary, frames, verdict, whereabouts.current()))
+        return pickle.dumps(Raised(raised_at, summary, frames, verdict, current_module.current()))
 
 
 def serve(connection_fd: int, files: WorkerFiles) -> None:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from conformance.cases import CHECKS
+from conformance.plan.cases import CHECKS
 from conformance.report.error_plot import error_plot
 from conformance.report.markup import folded, table, tag
 from conformance.report.matrix import Record, by_row_and_mesh, in_order, tally

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from conformance.cases import Case
+from conformance.plan.cases import Case
 
 # The field of report.json for each check that gives a picture.
 FIELDS = {"inventory": "shards", "encoder": "packing"}

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from conformance.cases import Case
 from conformance.findings import Finding, Outcome, Reading
+from conformance.plan.cases import Case
 from conformance.ranks.cluster import Cluster
 from conformance.report.files import replace_text
 from conformance.report.page import render

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 from transformers.distributed.tensor_parallel import ReplicatedWithGradAllReduce
 
-from conformance.ports.transformers_port import TransformersPort
+from conformance.ports.transformers.port import TransformersPort
 
 
 class SumsEachBatchOnce(TransformersPort):

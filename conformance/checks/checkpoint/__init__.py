@@ -1,9 +1,9 @@
 """What a port writes to disk and reads back. Each part runs where the port has the methods for it."""
 
 from conformance.checks import step
-from conformance.checks.checkpoint import folders, halving, mishaps, other_mesh, promises, reading
-from conformance.driving.trial import Trial
+from conformance.checks.checkpoint import damage, folders, halving, other_mesh, promises, reading
 from conformance.findings import Skip
+from conformance.judge.trial import Trial
 
 _FOR_FOLDERS = {"build_from_folder", "export_to_folder"}
 _FOR_CHECKPOINTS = {"mesh_to_resume_on", "checkpoint_promises"}
@@ -41,9 +41,9 @@ def _judge_saving(trial: Trial, promised: set[str], *, was_resumed: bool) -> Non
     with halving.new_folder() as folder:
         trial.pool.run(halving.save, folder)
         if promises.SURVIVES_A_KILL in promised:
-            mishaps.judge_kill(trial, folder)
+            damage.judge_kill(trial, folder)
         travelled = "mesh_to_resume_on" in trial.hooks and other_mesh.judge_round_trip(trial, folder)
         if not travelled and not was_resumed:
             step.run(trial, resume=True)
         if promises.DETECTS_DAMAGE in promised:
-            mishaps.judge_damage(trial, folder)
+            damage.judge_damage(trial, folder)

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import transformers
 
-from conformance.cases import Case
 from conformance.checks.checkpoint import halving
 from conformance.checks.forward import without_gradients
-from conformance.driving import on_rank
-from conformance.driving.rows import Rows
-from conformance.driving.trial import Trial
 from conformance.families.batches import batch_names
 from conformance.families.reference import build_reference
 from conformance.families.weights import weights_of
 from conformance.findings import Failure, Refusal
+from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
 from conformance.ports.loading import call_builder
+from conformance.worker import on_rank
+from conformance.worker.rows import Rows
 
 
 def judge_building(trial: Trial) -> bool:

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from conformance.cases import Case
-from conformance.driving import local_state, on_rank
-from conformance.driving.trial import Trial
 from conformance.findings import Failure, name_ranks
+from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
+from conformance.worker import local_state, on_rank
 
 
 @dataclass

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from conformance.cases import Case
 from conformance.checks.checkpoint import halving
-from conformance.driving.trial import Trial
 from conformance.families.memory import require_memory
 from conformance.findings import Failure, Refusal
-from conformance.meshes import Mesh, parse_mesh
+from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
+from conformance.plan.meshes import Mesh, parse_mesh
 from conformance.ports.loading import load_port
 
 

@@ -1,8 +1,8 @@
 """What a port says of its checkpoints, beyond that they load."""
 
-from conformance.cases import Case
-from conformance.driving.trial import Trial
 from conformance.findings import Failure
+from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
 from conformance.ports.loading import load_port
 
 DETECTS_DAMAGE, SURVIVES_A_KILL, READS_OWN_SHARDS = _PROMISES = (

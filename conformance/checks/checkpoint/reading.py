@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from conformance.cases import Case
 from conformance.checks.checkpoint import folders, halving
-from conformance.driving import holdings
-from conformance.driving.trial import Trial
 from conformance.findings import Failure, Refusal, name_ranks
+from conformance.judge import shard_maps
+from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
 
 _COUNTERS = Path("/proc/self/io")
 # A buffered read of a header may take in a block of what follows it.
@@ -25,7 +25,7 @@ def judge(trial: Trial) -> None:
     if trial.case.subject.checkpoint or not _COUNTERS.exists():
         trial.notes.append("the bytes that a rank reads are counted only for a small config, on Linux")
         return
-    held = holdings.build_and_map(trial)
+    held = shard_maps.build_and_map(trial)
     reference: Any = held.reference
     wide = torch.promote_types(reference.dtype, torch.float32)
     narrow = torch.float32 if wide == torch.float64 else torch.bfloat16

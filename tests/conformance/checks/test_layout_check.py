@@ -14,7 +14,7 @@ port = LibraryPort(str(Path(__file__).with_name("recipe.yaml")))
 
 # Ranks import the port, so only these ops are left with samples.
 FEW_OPS_PORT = """
-from conformance.checks.layout_oracle.catalogue import SAMPLE_FUNCTIONS
+from conformance.ports.hyper_parallel.layout_oracle.catalogue import SAMPLE_FUNCTIONS
 from conformance.ports.library import LibraryPort
 
 for name in set(SAMPLE_FUNCTIONS) - {"neg", "fill_", "item"}:

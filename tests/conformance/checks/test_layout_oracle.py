@@ -10,13 +10,13 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from conformance.cases import PortSpec
-from conformance.checks.layout_oracle import Draw, Sample, Slot, on_rank, pieces, sampling
-from conformance.checks.layout_oracle.examples import Example, Held, Observation, Op, Spread
-from conformance.checks.layout_oracle.judging import Oracle
-from conformance.checks.layout_oracle.placements import placements_of, spread_of
-from conformance.checks.layout_oracle.unsplit import unsplit_results
-from conformance.checks.layout_oracle.verdicts import findings_in
+from conformance.plan.cases import PortSpec
+from conformance.ports.hyper_parallel.layout_oracle import Draw, Sample, Slot, on_rank, pieces, sampling
+from conformance.ports.hyper_parallel.layout_oracle.examples import Example, Held, Observation, Op, Spread
+from conformance.ports.hyper_parallel.layout_oracle.judging import Oracle
+from conformance.ports.hyper_parallel.layout_oracle.placements import placements_of, spread_of
+from conformance.ports.hyper_parallel.layout_oracle.unsplit import unsplit_results
+from conformance.ports.hyper_parallel.layout_oracle.verdicts import findings_in
 from conformance.ports.library import LibraryPort
 from conformance.ranks.pool import RankPool
 from fixtures import faulty_rules

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.weights import cast_weights, randomise
-from conformance.ports.transformers_port import TransformersPort
+from conformance.ports.transformers.port import TransformersPort
 
 pytest.importorskip("accelerate", reason="transformers' distributed loading needs it")
 

@@ -7,7 +7,7 @@ from conformance.families.memory import require_memory
 from conformance.families.size import weights_within
 from conformance.families.subject import Family, Subject, as_fields
 from conformance.findings import Refusal
-from conformance.limits import GIB, Limits
+from conformance.plan.limits import GIB, Limits
 
 
 def stack(count=1, width=1):

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from conformance.plugin.judge_process import JudgeProcess
-from conformance.plugin.leftovers import leftovers
+from conformance.baselines.snapshots import snapshot_path
+from conformance.baselines.stale_files import leftovers
+from conformance.judge.process import JudgeProcess
+from conformance.plan.selection import select_cases
 from conformance.plugin.options import OPTIONS
-from conformance.plugin.request import Request
-from conformance.plugin.selection import select_cases
-from conformance.plugin.settings import read_settings
-from conformance.plugin.snapshots import snapshot_path
+from conformance.plugin.settings.reading import read_settings
+from conformance.plugin.settings.request import Request
 from conformance.report.records import write_report
 from tests.running import ROOT, run_pytest
 

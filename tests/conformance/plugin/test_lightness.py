@@ -3,7 +3,7 @@ import os
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from conformance.plugin.listed_types import listed_types
+from conformance.plugin.settings.listed_types import listed_types
 from tests.running import run_pytest
 
 TRIPWIRE = "open('tripped', 'w').close()\nraise ImportError('torch was imported')\n"

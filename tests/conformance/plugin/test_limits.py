@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from conformance.families.axis_meshes import DEEP
+from conformance.plan.default_meshes import DEEP
 from tests.running import PYTEST, environment, run_pytest
 
 CONFTEST = """

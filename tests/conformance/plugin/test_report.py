@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from conformance.cases import Case, PortSpec
 from conformance.families.subject import Family, Subject
 from conformance.findings import Finding, Outcome, Reading
-from conformance.meshes import parse_mesh
+from conformance.plan.cases import Case, PortSpec
+from conformance.plan.meshes import parse_mesh
 from conformance.report.matrix import matrix_lines
 from conformance.report.records import case_record, write_report
 from fixtures.ports.disruptive import MARKUP

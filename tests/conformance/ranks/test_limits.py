@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from conformance.findings import Failure
-from conformance.limits import GIB, MIB
+from conformance.plan.limits import GIB, MIB
 from conformance.ranks import own_time
 from conformance.ranks.pool import RankPool
 from conformance.ranks.quota import Quota

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 import pytest
 import transformers
 
-from conformance.meshes import parse_mesh
+from conformance.plan.meshes import parse_mesh
 from hyper_parallel.recipes.loader import load_recipe
 from tests.running import ROOT, run_pytest
 

@@ -1,8 +1,0 @@
-"""Judges layout rules: each op runs on gloo ranks through its rule, and is compared with the unsplit op.
-
-Importing this package imports no torch.
-"""
-
-from conformance.checks.layout_oracle.samples import Draw, Sample, Slot
-
-__all__ = ["Draw", "Sample", "Slot"]

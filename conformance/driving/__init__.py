@@ -1,1 +1,0 @@
-"""What the checks share: running one program on the reference and on a port, and comparing the two."""

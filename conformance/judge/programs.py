@@ -1,0 +1,133 @@
+"""A program runs the same calls on the reference and on a port. This runs one and compares the results."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from conformance.compare.verdicts import compare_output, gradient_failure, misfits
+from conformance.families.subject import Subject
+from conformance.families.weights import buffers_kept
+from conformance.findings import Failure
+from conformance.judge.locating import Replay, locate_backward, locate_forward
+from conformance.judge.shard_maps import Holdings
+from conformance.judge.trial import Trial
+from conformance.ranks.journal import Call
+from conformance.reference.expectations import Expectations, expect, remembered
+from conformance.reference.routing import Routing
+from conformance.worker import local_state, on_rank
+from conformance.worker.rows import Rows
+from conformance.worker.tensors import plain_copy
+
+# A data shard and an output's name, or None and a parameter's.
+Key = tuple[int | None, str]
+
+
+@dataclass(frozen=True)
+class Program:
+    """`steps(model, rows, *batches)` returns named tensors, and may leave gradients.
+
+    `title` is for findings. A rank need not show the tensors whose names start with one of `optional`: in a
+    pipeline only the last stage has logits.
+    """
+
+    title: str
+    steps: Callable[..., dict[str, Tensor]]
+    batches: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+    def run(self, model: nn.Module, rows: Rows) -> dict[str, Tensor]:
+        with buffers_kept(model):
+            return {
+                name: plain_copy(tensor) for name, tensor in self.steps(model, rows, *self.batches).items()
+            }
+
+    def run_on_port(self) -> dict[str, Tensor]:
+        return self.run(on_rank.built().model, Rows.of_this_rank())
+
+
+def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[Call]:
+    """On the port that is built. With `holdings`, gradients are judged too. Returns rank 0's collectives."""
+    on_reference = functools.partial(_expect, trial.case.subject, trial.case.mesh.data_shards, program)
+    expected, by_rank = trial.run_beside(on_reference, lambda truth: truth.routing, _run_on_port, program)
+    collectives = trial.pool.journals()[0]
+    outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
+
+    is_piped = trial.case.mesh.size("pp") > 1
+
+    def compare_outputs(of_backward_pass: bool) -> None:
+        for shard, name in outputs:
+            if name.endswith(".grad") != of_backward_pass:
+                continue
+            found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
+            if name.startswith(program.optional):
+                found = {rank: tensor for rank, tensor in found.items() if tensor is not None or not is_piped}
+                if all(tensor is None for tensor in found.values()):
+                    trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
+                    continue
+            compare_output(name, found, expected.tensors[shard, name], program.title)
+            trial.relies_on(expected.tensors[shard, name])
+
+    try:
+        compare_outputs(of_backward_pass=False)
+    except Failure as failure:
+        raise locate_forward(trial, replay_of(trial, program, failure), failure) from None
+    if holdings:
+        gradients = {name: tensor for (shard, name), tensor in expected.tensors.items() if shard is None}
+        found = trial.pool.run(local_state.take_gradients)
+        holdings.require_no_strangers(found)
+        wrong = misfits(found, holdings.pieces, gradients, "gradients")
+        if wrong:
+            first = gradient_failure(wrong, len(gradients), program.title)
+            right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
+            raise locate_backward(trial, replay_of(trial, program, first), first, right)
+        trial.relies_on_most(gradients.values())
+    compare_outputs(of_backward_pass=True)
+    return collectives
+
+
+def replay_of(trial: Trial, program: Program, failure: Failure) -> Replay:
+    mesh, rank = trial.case.mesh, failure.finding.ranks[0]
+    rows = Rows(trial.case.subject, mesh.data_shard(rank), mesh.data_shards)
+    return Replay(lambda reference: program.run(reference, rows), program.run_on_port, rank)
+
+
+def _run_on_port(program: Program, routing: Routing | None) -> dict[str, Tensor]:
+    with on_rank.following(routing):
+        return program.run_on_port()
+
+
+def _expect(subject: Subject, shards: int, program: Program) -> Expectations[Key]:
+    """The gradients are averaged over the shards, and come in the order of the backward pass."""
+
+    def observe(model: nn.Module) -> dict[Key, Tensor]:
+        seen: dict[Key, Tensor] = {}
+        finished = record_backward_order(model)
+        for shard in range(shards):
+            outputs = program.run(model, Rows(subject, shard, shards))
+            seen.update({(shard, name): tensor for name, tensor in outputs.items()})
+        if finished:
+            parameters = dict(model.named_parameters())
+            for name in {**finished, **parameters}:
+                gradient, parameters[name].grad = parameters[name].grad, None
+                seen[None, name] = (
+                    torch.zeros_like(parameters[name]) if gradient is None else gradient.div_(shards)
+                )
+        return seen
+
+    return remembered(subject, (shards, program), lambda: expect(subject, observe))
+
+
+def record_backward_order(model: nn.Module) -> dict[str, None]:
+    """Fills with the parameters' names as their gradients arrive, from the loss downwards."""
+    finished: dict[str, None] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(functools.partial(_note, finished, name))
+    return finished
+
+
+def _note(finished: dict[str, None], name: str, parameter: Tensor) -> None:
+    finished.setdefault(name)

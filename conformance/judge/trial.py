@@ -1,0 +1,80 @@
+"""A case in progress, in the judge's process."""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from conformance.compare.bounds import Expected
+from conformance.findings import Skip
+from conformance.plan.cases import Case
+from conformance.plan.meshes import Mesh
+from conformance.ranks.pool import RankPool
+from conformance.reference.routing import Routing
+from conformance.worker import on_rank
+
+Truth = TypeVar("Truth")
+Result = TypeVar("Result")
+
+_IMPORT_SECONDS = 120
+
+
+@dataclass
+class Trial:
+    """`notes` say what a passing case left unjudged."""
+
+    case: Case
+    pool: RankPool
+    pool_for: Callable[[Case], RankPool]
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        patience = max(self.case.timeout, _IMPORT_SECONDS)
+        described = self.pool.run(on_rank.describe_port, self.case.port, timeout=patience)
+        self.port_is_library, self.hooks = described[0]
+        self._bounds_are_telling: list[bool] = []
+
+    def on_mesh(self, mesh: Mesh) -> "Trial":
+        """The same port and subject. With as many ranks, it has the same pool."""
+        case = replace(self.case, mesh=mesh)
+        return Trial(case, self.pool_for(case), self.pool_for, self.notes)
+
+    def build_port(self) -> None:
+        self.pool.run(on_rank.build, self.case)
+
+    def run_beside(
+        self,
+        on_reference: Callable[[], Truth],
+        routing_of: Callable[[Truth], Routing | list[Routing]],
+        on_port: Callable[..., Result],
+        *args: Any,
+    ) -> tuple[Truth, list[Result]]:
+        """`on_port` gets `args`, and then a routing to follow.
+
+        In float64 it needs none, and gets None. Then both sides run at once, unless the model is a real one.
+        """
+        truth = functools.cache(on_reference)
+        if self.case.subject.dtype == "float64" and not self.case.subject.checkpoint:
+            by_rank = self.pool.run(on_port, *args, None, meanwhile=truth)
+        else:
+            by_rank = self.pool.run(on_port, *args, routing_of(truth()))
+        return truth(), by_rank
+
+    def ranks_of_shard(self, shard: int) -> list[int]:
+        return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]
+
+    def relies_on(self, output: Expected) -> None:
+        self._bounds_are_telling.append(output.bound < output.scale or not output.scale)
+
+    def relies_on_most(self, by_weight: Collection[Expected]) -> None:
+        """Some gradients are zero but for rounding, so single ones don't count."""
+        if 2 * sum(0 < tensor.scale <= tensor.bound for tensor in by_weight) > len(by_weight):
+            raise Skip(f"in {self.case.subject.dtype}, rounding alone moves most gradients too far to judge")
+
+    def require_telling_bounds(self) -> None:
+        """A bound as large as its tensor would let zeros pass."""
+        reason = f"in {self.case.subject.dtype}, rounding alone moves the reference too far to judge"
+        if self._bounds_are_telling and not any(self._bounds_are_telling):
+            raise Skip(f"{reason} anything")
+        if not all(self._bounds_are_telling):
+            self.notes.append(f"{reason} some outputs")

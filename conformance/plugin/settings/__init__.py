@@ -1,0 +1,1 @@
+"""From options and ini keys to the settings of a run."""

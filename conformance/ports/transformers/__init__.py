@@ -1,0 +1,1 @@
+"""transformers' own parallelism as a port."""

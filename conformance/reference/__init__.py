@@ -1,0 +1,1 @@
+"""Running the reference, and the bounds that follow from its rounding."""

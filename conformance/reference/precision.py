@@ -1,0 +1,57 @@
+"""Whether a reference can be judged against, and in which dtype."""
+
+import functools
+import re
+from dataclasses import replace
+
+import torch
+
+from conformance.compare.bounds import NOT_FINITE
+from conformance.families.batches import batch_names
+from conformance.families.subject import Subject
+from conformance.findings import Finding, Skip
+from conformance.reference.expectations import exact_reference
+from conformance.worker.rows import Rows
+
+
+def may_be_about_float64(finding: Finding | None) -> bool:
+    """A port's eager attention gives NaN there, and its float32 constants raise. A real fault comes again."""
+    if finding and finding.kind == "crash":
+        return bool(
+            re.search(
+                r" raised .*\b(nan|double|float64)\b", finding.message.partition("\n")[0], re.IGNORECASE
+            )
+        )
+    return bool(finding and NOT_FINITE in finding.message)
+
+
+def in_float32(subject: Subject) -> Subject:
+    return replace(subject, dtype="float32") if subject.dtype == "float64" else subject
+
+
+@functools.lru_cache(maxsize=1)
+def runnable(subject: Subject) -> Subject:
+    """Eager attention rounds float64's lowest number to -inf, so that left padding gives NaN."""
+    if (first := _finite_probe(subject)) is None:
+        subject = replace(in_float32(subject), widest_dtype="float32")
+        first = _probe(subject)
+    second = _probe(subject)
+    if any(not a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(first, second, strict=True)):
+        # The bounds would take that for rounding, and let faults pass.
+        raise Skip("two runs of the reference differ: it, or its batch, draws from the global random state")
+    return subject
+
+
+def _finite_probe(subject: Subject) -> list[torch.Tensor] | None:
+    try:
+        found = _probe(subject)
+    except RuntimeError:  # an op with no float64 kernel, or one that meets a float32 constant
+        return None
+    return found if all(tensor.isfinite().all() for tensor in found) else None
+
+
+@torch.no_grad()
+def _probe(subject: Subject) -> list[torch.Tensor]:
+    model, rows, names = exact_reference(subject).train(), Rows(subject, 0, 1), batch_names(subject)
+    batch = rows.batch("left-padded" if "left-padded" in names else names[0], model)
+    return list(rows.results(batch, model(**batch.inputs)).values())

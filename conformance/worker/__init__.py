@@ -1,0 +1,1 @@
+"""What runs on a rank: building the port, running programs on it, and tracing."""

@@ -1,0 +1,115 @@
+"""A rank's side of a case: building the port, and keeping it between the judge's calls."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from conformance.families.reference import build_reference
+from conformance.findings import Failure
+from conformance.plan.cases import Case, PortSpec
+from conformance.ports.contract import Port, hooks_of
+from conformance.ports.hyper_parallel.port import LibraryPort
+from conformance.ports.loading import call_builder, load_port
+from conformance.ranks import current_module, group
+from conformance.reference.routing import Routing
+from conformance.worker.module_names import Names, own_names, reference_names, without_stand_ins
+from conformance.worker.module_watch import ModuleWatch
+
+
+@dataclass
+class Built:
+    case: Case
+    port: Port
+    model: nn.Module
+    names: Names
+    is_offered: bool = False
+
+    @property
+    def shard(self) -> int:
+        return self.case.mesh.data_shard(dist.get_rank())
+
+
+_built: list[Built] = []
+
+
+def built() -> Built:
+    return _built[0]
+
+
+def describe_port(spec: PortSpec) -> tuple[bool, frozenset[str]]:
+    """Imports the port. Whether it is the library, and the methods that it overrides."""
+    port = load_port(spec)
+    return isinstance(port, LibraryPort), hooks_of(port)
+
+
+def build(case: Case) -> None:
+    if _built and built().is_offered and replace(built().case, check=case.check) == case:
+        _built[0] = replace(built(), case=case, is_offered=False)
+        return
+    forget()
+    _built.append(port_of(case, build_reference(case.subject)))
+    current_module.take_from(ModuleWatch(built().names).current)
+
+
+def offer() -> None:
+    """The next check may take this port, which must never have run: a fault may lie in its first call."""
+    built().is_offered = True
+
+
+def forget() -> None:
+    _built.clear()
+    current_module.take_from(current_module.Place)
+
+
+def port_of(case: Case, reference: Any) -> Built:
+    # Each rank has a random state of its own, as under torchrun, and the same one in every run.
+    torch.manual_seed(case.subject.seed * case.mesh.world_size + dist.get_rank())
+    port, original = load_port(case.port), own_names(reference)
+    mesh, options = device_mesh(case.mesh.axes), dict(case.mesh.options)
+    if "from_checkpoint" in hooks_of(port):
+        with shared_folder() as folder:
+            reference.save_pretrained(folder)  # on the first rank only
+            dist.barrier()
+            model = call_builder(port.from_checkpoint, folder, mesh, options)
+    else:
+        model = call_builder(port.build, _on_device(reference), mesh, options)
+    if not isinstance(model, nn.Module):
+        message = f"the port returned {type(model).__name__}, not the parallel nn.Module"
+        raise Failure("structure", case.port.as_typed, range(case.mesh.world_size), message)
+    names = reference_names(model, original)
+    return Built(case, port, model, without_stand_ins(names, original) if case.mesh.size("pp") > 1 else names)
+
+
+def _on_device(reference: nn.Module) -> nn.Module:
+    return reference if group.device().type == "cpu" else reference.to(group.device())
+
+
+@contextlib.contextmanager
+def shared_folder() -> Iterator[Path]:
+    """The same empty folder on every rank."""
+    with tempfile.TemporaryDirectory() as own:
+        names = [own]
+        dist.broadcast_object_list(names)
+        yield Path(names[0])
+        dist.barrier()
+
+
+def following(routing: Routing | None) -> contextlib.AbstractContextManager[None]:
+    """In float64 a right port meets no near-tie, and runs as it is."""
+    dtype = getattr(torch, built().case.subject.dtype)
+    return contextlib.nullcontext() if dtype == torch.float64 or routing is None else routing.following(dtype)
+
+
+@functools.cache
+def device_mesh(axes: tuple[tuple[str, int], ...]) -> DeviceMesh:
+    names, sizes = zip(*axes, strict=True)
+    return init_device_mesh(group.device().type, sizes, mesh_dim_names=names)

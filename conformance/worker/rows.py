@@ -1,0 +1,109 @@
+"""One data shard's batches, and what a model's output on them comes to."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from conformance.families.batches import IGNORED, Batch, make_batch
+from conformance.families.reference import reference_config
+from conformance.families.subject import Subject
+from conformance.families.weights import draw, seeded
+from conformance.findings import Failure
+from conformance.ports.contract import Port, TrainingBatch
+from conformance.worker import on_rank
+from conformance.worker.tensors import float_tensors, on_device, whole
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`port` supplies the training hooks; the reference takes the plain ones."""
+
+    subject: Subject
+    shard: int
+    shards: int
+    port: Port = Port()  # noqa: RUF009  (it has no state)
+
+    @classmethod
+    def of_this_rank(cls) -> "Rows":
+        built = on_rank.built()
+        return cls(built.case.subject, built.shard, built.case.mesh.data_shards, built.port)
+
+    def batch(self, name: str, model: nn.Module) -> Batch:
+        """With its floats in the model's dtype."""
+        batch, dtype = make_batch(self.subject, name, self.shard), next(model.parameters()).dtype
+        for key, value in batch.inputs.items():
+            if isinstance(value, Tensor) and value.is_floating_point():
+                batch.inputs[key] = value.to(dtype)
+        return Batch(**on_device(vars(batch)))
+
+    def results(self, batch: Batch, output: Any) -> dict[str, Tensor]:
+        """The tensors of a model's output that are judged, whole, at the real positions."""
+        if batch.targets is not None:
+            return {"logits": batch.at_real_positions(self._logits(batch.targets, output))}
+        found = {"logits": output.logits} if hasattr(output, "logits") else float_tensors(output)
+        if not found:
+            raise _malformed(
+                "output", f"the output, a {type(output).__name__}, holds no floating-point tensor"
+            )
+        return {name: batch.at_real_positions(whole(tensor)) for name, tensor in found.items()}
+
+    def train(
+        self, model: nn.Module, batches: dict[str, Batch], watch: Callable[[str, Any], None] | None = None
+    ) -> None:
+        """Leaves the batches' gradients. `watch` sees each output that the port takes our loss of."""
+        training: Sequence[TrainingBatch] = [
+            TrainingBatch(
+                batch.inputs,
+                batch.targets,
+                self._scale(name),
+                functools.partial(self._loss, name, batch, watch),
+            )
+            for name, batch in batches.items()
+        ]
+        self.port.train_step(model.train(), training)
+        self.port.sync_gradients(model)
+
+    def _scale(self, name: str) -> float:
+        """Makes the shards' mean loss the mean over all their targets, however unequal the counts."""
+        targets = [make_batch(self.subject, name, shard).targets for shard in range(self.shards)]
+        counts = [int((own != IGNORED).sum()) for own in targets if own is not None]
+        return self.shards / sum(counts) if counts else 1.0
+
+    def _loss(self, name: str, batch: Batch, watch: Callable[[str, Any], None] | None, output: Any) -> Any:
+        if watch:
+            watch(name, output)
+        results = self.results(batch, output)
+        if batch.targets is not None:
+            total = F.cross_entropy(
+                results["logits"].double(), batch.at_real_positions(batch.targets), reduction="sum"
+            )
+            return total * self._scale(name)
+        # Another weight for each element, since equal ones would hide a mix-up of elements.
+        generator = seeded(self.subject.seed, name, self.shard, "loss")
+        return sum(
+            (tensor.double() * on_device(draw(tensor.shape, generator))).mean() for tensor in results.values()
+        )
+
+    def _logits(self, targets: Tensor, output: Any) -> Tensor:
+        return field_of(
+            output, "logits", (*targets.shape, reference_config(self.subject).get_text_config().vocab_size)
+        )
+
+
+def field_of(output: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = whole(getattr(output, name, None))
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        found = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
+        raise _malformed(
+            name, f"the output's .{name} {found}; it must be a tensor or a DTensor of shape {shape}"
+        )
+    return tensor
+
+
+def _malformed(where: str, message: str) -> Failure:
+    return Failure("structure", where, [dist.get_rank()] if dist.is_initialized() else [], message)
