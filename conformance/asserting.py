@@ -13,7 +13,7 @@ import pytest
 from conformance.families.registry import Family, as_data, registered_families
 from conformance.importing import target_of
 from conformance.judge.process import JudgeProcess
-from conformance.plan.selection import select_cases
+from conformance.plan.narrowing import Narrower
 from conformance.plugin import options
 from conformance.plugin.rerun import rerun_line
 from conformance.plugin.settings.reading import read_settings
@@ -59,18 +59,21 @@ def assert_conforms(
     typed |= {option: [str(limit)] for option, limit in limits if limit is not None}
     request = Request(typed, Path.cwd(), registered_families([]) + own)
     try:
-        cases = select_cases(read_settings(request, _judge()))
+        cases = read_settings(request, _judge()).cases()
     except pytest.UsageError as error:
         raise ValueError(str(error)) from None
-    records = []
+    records, narrower = [], Narrower(_judge().judge, is_known=lambda case, where: False)
     for case in cases:
-        started, outcome = time.monotonic(), _judge().judge(case)
-        # The command line knows no family that was only passed here.
-        rerun = "" if own else rerun_line(request, case)
-        print(outcome.output, end="")
-        if outcome.finding:
-            raise AssertionError(failure_text(case, outcome.finding, rerun))
-        records.append(case_record(case, outcome, time.monotonic() - started, rerun))
+        started = time.monotonic()
+        for result in narrower.results(case):
+            outcome = result.explained
+            # The command line knows no family that was only passed here.
+            rerun = "" if own else rerun_line(request, result.narrowed, outcome.earlier_checks)
+            print(outcome.output, end="")
+            if outcome.finding:
+                raise AssertionError(failure_text(case, outcome.finding, rerun))
+            records.append(case_record(result.judged, outcome, time.monotonic() - started, rerun))
+            started = time.monotonic()
     if not any(record["status"] == "passed" for record in records):
         raise AssertionError(
             f"no case was judged; the first was {records[0]['status']}: {records[0]['reason']}"

@@ -8,6 +8,8 @@ from conformance.text import encodable
 
 Kind = Literal["value", "structure", "hang", "crash", "snapshot"]
 Status = Literal["passed", "failed", "refused", "skipped"]
+# A finding's place when the port is not to blame.
+THE_REFERENCE = "the reference"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class Failure(Exception):
         return self.finding.message
 
 
+class RankRaised(Failure):
+    """`error_types` are the names of the exception's class and of its bases."""
+
+    error_types: tuple[str, ...] = ()
+
+
+class RankDied(Failure):
+    signals: tuple[int, ...] = ()
+
+
 class Refusal(Exception):
     """Ends a case as refused: the port, or this machine, can't run it."""
 
@@ -53,7 +65,10 @@ class Skip(Exception):
 
 @dataclass
 class Outcome:
-    """A case's result. `facts` is what its snapshot holds, and `output` what the ranks printed."""
+    """A case's result. `facts` is what its snapshot holds, and `output` what the ranks printed.
+
+    `earlier_checks` had run on the same built port.
+    """
 
     status: Status
     finding: Finding | None = None
@@ -61,6 +76,7 @@ class Outcome:
     facts: Any = None
     notes: list[str] = field(default_factory=list)
     output: str = ""
+    earlier_checks: tuple[str, ...] = ()
 
     def encodable(self) -> "Outcome":
         """A port's messages and names may quote a file name that is not UTF-8."""

@@ -8,7 +8,8 @@
 import sys
 from contextlib import closing
 
-from conformance.plan.cases import LIBRARY_PORT, PortSpec
+from conformance.plan.cases import PortSpec
+from conformance.ports.built_in import LIBRARY_PORT
 from conformance.ports.hyper_parallel.layout_oracle.judging import Oracle
 from conformance.ranks.launcher import Server
 from conformance.ranks.pool import RankPool

@@ -31,9 +31,12 @@ class KnownFailure:
 
     def is_stale(self, records: list[dict[str, Any]]) -> bool:
         """Some of its cases ran and passed, and it explained none."""
-        own = [record for record in records if self.covers(record["id"])]
-        explained = any(self.line in record["known_failure_lines"] for record in own)
-        return not explained and any(record["status"] == "passed" for record in own)
+        own = (record for record in records if self.covers(record["id"]))
+        return not self.was_used(records) and any(record["status"] == "passed" for record in own)
+
+    def was_used(self, records: list[dict[str, Any]]) -> bool:
+        """Maybe for a merged model, whose failure was narrowed to one of its cases."""
+        return any(self.line in record["known_failure_lines"] for record in records)
 
 
 def read_known_failures(path: Path) -> list[KnownFailure]:

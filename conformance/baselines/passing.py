@@ -9,10 +9,11 @@ from pathlib import Path
 
 from conformance.baselines.list_files import Line, read_lines
 from conformance.baselines.spellings import ID, Speller
-from conformance.plan.cases import CHECKS, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT
+from conformance.checks import CHECKS
 from conformance.plan.meshes import parse_mesh
-from conformance.plugin.settings.names import find_name
+from conformance.ports.built_in import GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT
 from conformance.report.files import replace_text
+from conformance.text import find_name
 
 _HEADER = "# Cases that have passed, and so may not be refused or skipped. --hp-passing-update adds to them."
 _PORT = re.compile(

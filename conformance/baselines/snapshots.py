@@ -13,7 +13,8 @@ from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from conformance.findings import Finding
-from conformance.plan.cases import LIBRARY_PORT, Case
+from conformance.plan.cases import Case
+from conformance.ports.built_in import LIBRARY_PORT
 
 _DIFF_LINES = 30
 

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance.checks import CHECKS
 from conformance.families.subject import Family
-from conformance.plan.cases import CHECKS, LIBRARY_PORT, PortSpec
+from conformance.plan.cases import PortSpec
+from conformance.plan.conditions import find_variant
 from conformance.plan.meshes import parse_mesh
-from conformance.plugin.settings.names import find_name
-from conformance.text import encodable
+from conformance.ports.built_in import LIBRARY_PORT
+from conformance.text import encodable, find_name
 
 # Its parts may hold `*`, as in a known-failure list.
 ID = re.compile(
@@ -68,7 +70,7 @@ class Speller:
         ours = {each.name: each for each in self.families}
         if name := find_name(family, ours):
             family = name
-            variant = find_name(variant, [each.name for each in ours[name].variants]) or variant
+            variant = found.name if (found := find_variant(ours[name], variant)) else variant
         with contextlib.suppress(ValueError):
             mesh = str(parse_mesh(mesh))
         return [family, variant, mesh, find_name(check, CHECKS) or check]

@@ -8,34 +8,38 @@ from dataclasses import replace
 from pathlib import Path
 
 from conformance.baselines.snapshots import snapshot_path
+from conformance.baselines.stored_cases import Stored, with_stored_cases
+from conformance.checks import CHECKS
 from conformance.families.subject import EVERY_RULE
-from conformance.plan.cases import CHECKS, Case
-from conformance.plan.selection import select_cases
-from conformance.plugin.settings.reading import Settings
+from conformance.plan.cases import Case
+from conformance.plan.selection import Selection, select_cases
 
 _SETTING_IN_NAME = re.compile(r"-(port|recipe|model|config|dtype|rules|seed)=.*")
 _CHECK_AND_PORT = re.compile(rf"=\d+-(?:{'|'.join(CHECKS)})(.*)")
 
 
-def leftovers(settings: Settings, model_as_typed: str | None) -> list[str]:
-    whole = replace(settings, meshes=[], checks=[], variants=[])
-    cases = select_cases(settings) + select_cases(replace(whole, level="quick"))
+def stale_files(selection: Selection, stored: Stored) -> list[str]:
+    def cases_of(each: Selection) -> list[Case]:
+        return with_stored_cases(select_cases(each), each, stored)
+
+    whole = replace(selection, meshes=[], checks=[], variants=[])
+    cases = cases_of(selection) + cases_of(replace(whole, level="quick"))
     # The full level has tens of thousands of cases, and is mostly not needed.
-    if not _unused(settings, cases, model_as_typed):
+    if not _unused(selection, stored, cases):
         return []
-    return _unused(settings, cases + select_cases(replace(whole, level="full")), model_as_typed)
+    return _unused(selection, stored, cases + select_cases(replace(whole, level="full")))
 
 
-def _unused(settings: Settings, cases: list[Case], model_as_typed: str | None) -> list[str]:
+def _unused(selection: Selection, stored: Stored, cases: list[Case]) -> list[str]:
     # With every family in the run, a name that is none of them is left over too.
-    families = None if EVERY_RULE in settings.families else [family.name for family in settings.families]
+    families = None if EVERY_RULE in selection.families else [family.name for family in selection.families]
     found = []
-    if settings.snapshots:
-        unused = _unused_snapshots(settings.snapshots, cases, families, model_as_typed)
+    if stored.snapshots:
+        unused = _unused_snapshots(stored.snapshots, cases, families, stored.model_as_typed)
         found += [f"stale snapshot, which no case has: {path}" for path in unused]
-    if settings.passing:
-        unused_ids = _unused_ids(settings.passing.ids, cases, families)
-        found += [f"stale entry of {settings.passing.path}, which is no case: {each}" for each in unused_ids]
+    if stored.passing:
+        unused_ids = _unused_ids(stored.passing.ids, cases, families)
+        found += [f"stale entry of {stored.passing.path}, which is no case: {each}" for each in unused_ids]
     return found
 
 

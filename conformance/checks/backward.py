@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from conformance.checks.labelled_step import library_step
+from conformance.checks.labelled_step import labelled_steps
 from conformance.families.batches import batch_names
 from conformance.families.reference import auxiliary_loss_options
 from conformance.families.subject import BASE
@@ -14,9 +14,8 @@ from conformance.judge.shard_maps import build_and_map
 from conformance.judge.trial import Trial
 from conformance.worker.rows import Rows, field_of
 
+LEAVES_THE_PORT_UNCHANGED = True
 _LABELLED = "right-padded"
-# Where the library compares its ranks' inputs. That is no part of how a model is split.
-_BOOKKEEPING = "hyper_parallel/distributed/agreement.py"
 
 
 def run(trial: Trial) -> dict[str, list[str]]:
@@ -24,7 +23,9 @@ def run(trial: Trial) -> dict[str, list[str]]:
     names = batch_names(trial.case.subject)
     has_own_step = "train_step" in trial.hooks
     with_labels = _LABELLED in names and not has_own_step
-    accumulated = tuple(name for name in names if name != _LABELLED or not with_labels)
+    # The call with labels shows only a loss, and `forward` may have left all logits to this check.
+    is_covered = with_labels and not trial.case.subject.variant.merges
+    accumulated = tuple(name for name in names if name != _LABELLED or not is_covered)
     optional = ("",) if has_own_step else ()
     collectives = judge_program(
         trial,
@@ -37,9 +38,10 @@ def run(trial: Trial) -> dict[str, list[str]]:
         )
     if with_labels and trial.case.subject.variant == BASE:
         judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
-    if trial.port_is_library and _LABELLED in names:
-        judge_program(trial, library_step(trial.case.subject), holdings)
-    schedule = groupby(f"{call.op}{call.place}" for call in collectives if _BOOKKEEPING not in call.caller)
+    for program in labelled_steps(trial) if _LABELLED in names else ():
+        judge_program(trial, program, holdings)
+    own = [call for call in collectives if not any(file in call.caller for file in trial.port.bookkeeping)]
+    schedule = groupby(f"{call.op}{call.place}" for call in own)
     return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 
 

@@ -1,4 +1,4 @@
-"""The vision tower's features and gradients. For the library, also its plan and who ran which patch."""
+"""The vision tower's features and gradients. For a port that shares the tower, also who ran which patch."""
 
 from collections import Counter
 from typing import Any
@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.checks.labelled_step import library_step
+from conformance.checks.labelled_step import labelled_steps
 from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import build_and_map
 from conformance.judge.trial import Trial
-from conformance.ports.hyper_parallel import encoder_plan
+from conformance.ports.declaration import SHARED_TOWER
 from conformance.worker import on_rank
 from conformance.worker.rows import Rows
 from conformance.worker.tensors import on_device, whole
 
+LEAVES_THE_PORT_UNCHANGED = True
 _FEATURES = "image features"
 _LOUD = 1e4
 _IN_SNAPSHOTS = ("no image", "one image", "two images", "mixed images", "a video")
@@ -26,21 +27,22 @@ def run(trial: Trial) -> dict[str, Any] | None:
     if not trial.case.subject.sees_images:
         raise Skip("the family has no vision tower")
     holdings = build_and_map(trial)
-    if trial.port_is_library:
-        encoder_plan.judge_planner(trial)
+    trial.run_own_check("encoder")
     optional = ("",) if "train_step" in trial.hooks else (_FEATURES, "pixel_values.grad")
     for name in IMAGE_SETS:
         program = Program(f"the batch with {name}", _train_on_images, (name,), optional)
         judge_program(trial, program, holdings)
-    if not trial.port_is_library:
+    if SHARED_TOWER not in trial.offers:
         return None
     judge_program(
         trial, Program("large values in the padding", _with_loud_padding, ("two images",)), holdings
     )
     packings = {name: _judge_coverage(trial, name) for name in IMAGE_SETS if name != "a video and an image"}
-    # There a rank gets only the features of its own tokens.
-    if trial.case.mesh.size("cp") > 1 or dict(trial.case.mesh.options).get("sp"):
-        judge_program(trial, library_step(trial.case.subject, tuple(IMAGE_SETS)), holdings)
+    if trial.case.mesh.size("cp") > 1 or dict(trial.case.mesh.options).get(
+        "sp"
+    ):  # they cut the images' tokens
+        for program in labelled_steps(trial, tuple(IMAGE_SETS)):
+            judge_program(trial, program, holdings)
     return {name: packings[name] for name in _IN_SNAPSHOTS}
 
 

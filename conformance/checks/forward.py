@@ -8,12 +8,17 @@ from conformance.judge.programs import Program, judge_program
 from conformance.judge.trial import Trial
 from conformance.worker.rows import Rows
 
+LEAVES_THE_PORT_UNCHANGED = True
+
 
 def run(trial: Trial) -> None:
     trial.build_port()
+    # A port with a training step of its own need not show its logits there.
+    is_left_to_backward = trial.case.beside_backward and "train_step" not in trial.hooks
     for name in batch_names(trial.case.subject):
         judge_program(trial, Program(f"the {name} batch without gradients", without_gradients, (name,)))
-        judge_program(trial, Program(f"the {name} batch in training mode", _in_training, (name,)))
+        if not is_left_to_backward:
+            judge_program(trial, Program(f"the {name} batch in training mode", _in_training, (name,)))
 
 
 @torch.no_grad()

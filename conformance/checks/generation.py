@@ -11,10 +11,13 @@ from conformance.families.subject import Subject
 from conformance.judge import decoding
 from conformance.judge.decoding import Decoded, Truth
 from conformance.judge.trial import Trial
-from conformance.ports.hyper_parallel.port import prefix_length
+from conformance.ports.contract import prefix_length
+from conformance.ports.declaration import SINGLE_ROW_GENERATION, UNCACHED_GENERATION
 from conformance.reference.expectations import exact_reference, remembered
 
+LEAVES_THE_PORT_UNCHANGED = True
 _UNCACHED, _ALONE = "without a cache", "for one row alone"
+_OFFERS = {_UNCACHED: UNCACHED_GENERATION, _ALONE: SINGLE_ROW_GENERATION}
 
 
 def run(trial: Trial) -> dict[str, list[str]] | None:
@@ -26,7 +29,7 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
     # Variants that leave the cache as it is add nothing to the further modes.
     goes_further = (
         subject.variant.name == subject.family.variants[0].name
-        or "window" in subject.variant.name
+        or (any("window" in each for each in subject.variant.conditions) and not subject.variant.about_sizes)
         or trial.case.mesh.size("tp") < trial.case.mesh.world_size
     )
     for name in names:
@@ -35,10 +38,10 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
             decoded = _judge(trial, method, calls, f"{title} on the {name} batch")
         facts[name] = [" ".join(map(str, row)) for row in decoded.tokens.tolist()]
         for method, how in _cache_modes(trial, calls[0].arguments).items() if goes_further else ():
-            _judge(trial, method, calls, f"hyper_parallel.generate {how}, on the {name} batch")
+            _judge(trial, method, calls, f"generation {how}, on the {name} batch")
     for mode in (_UNCACHED, _ALONE) if goes_further and not subject.checkpoint else ():
         method, title = list(loops.items())[-1]
-        with decoding.unless_declined(trial, f"generation {mode}"):
+        with decoding.unless_declined(trial, _OFFERS[mode], f"generation {mode}"):
             _judge(trial, method, _by_shard(trial, "prompts", mode), f"{title} {mode}")
     if decoded.logits is None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
@@ -47,7 +50,7 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
 
 
 def _cache_modes(trial: Trial, arguments: dict[str, Any]) -> dict[str, str]:
-    """The library's own. Each must give what the whole prompt does with a plain cache."""
+    """Those that the port has. Each must give what the whole prompt does with a plain cache."""
     config = reference_config(trial.case.subject).get_text_config()
     has_cp = trial.case.mesh.size("cp") > 1
     modes = {"generate_with_a_sharded_cache": "with a context-parallel cache"} if has_cp else {}
@@ -58,7 +61,7 @@ def _cache_modes(trial: Trial, arguments: dict[str, Any]) -> dict[str, str]:
             modes["generate_sharded_after_a_whole_prefix"] = (
                 "with a context-parallel cache after a whole prefix"
             )
-    return modes if trial.port_is_library else {}
+    return {method: how for method, how in modes.items() if method in trial.hooks}
 
 
 @dataclass

@@ -15,9 +15,9 @@ from conformance.families.weights import weights_of
 from conformance.findings import Failure, name_ranks
 from conformance.judge.shard_maps import Holdings, build_and_map
 from conformance.judge.trial import Trial
+from conformance.ports.hyper_parallel.tools import build_model_inventory, diff_inventories
 from conformance.reference.precision import in_float32
 from conformance.worker import on_rank
-from hyper_parallel.tools.model_integration.structure_inventory import build_model_inventory, diff_inventories
 
 
 def run(trial: Trial) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def run(trial: Trial) -> dict[str, Any]:
     if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
-    trial.pool.run(on_rank.offer)
+    trial.pool.run(on_rank.offer, False)
     differences = diff_inventories(build_model_inventory(holdings.reference), candidate)
     changes = {
         difference.path: f"{difference.category.value}: {_change(difference.reference, difference.candidate)}"

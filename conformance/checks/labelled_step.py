@@ -1,5 +1,6 @@
-"""`hyper_parallel.train_step`, beside the same objective written out on the reference."""
+"""A port's `train_with_own_step`, beside the same objective written out on the reference."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from conformance.families.batches import IGNORED, Batch
 from conformance.families.reference import auxiliary_loss_options, reference_config
 from conformance.families.subject import Subject
 from conformance.judge.programs import Program
-from conformance.ports.hyper_parallel.port import LibraryPort
+from conformance.judge.trial import Trial
+from conformance.ports.contract import hooks_of
 from conformance.worker.rows import Rows
 
 # Of three lengths, and the longest neither first nor last.
@@ -18,22 +20,36 @@ _BATCHES = ("left-padded", "packed", "right-padded")
 _SMOOTHING = 0.1
 
 
-def library_step(subject: Subject, batches: tuple[str, ...] = _BATCHES) -> Program:
-    how = " with GPipe and activation checkpointing" * subject.variant.odd_lengths
-    return Program(f"hyper_parallel.train_step{how}", _step, batches)
+def labelled_steps(trial: Trial, batches: tuple[str, ...] = _BATCHES) -> list[Program]:
+    """A model with odd lengths runs under activation checkpointing, and under pp with both schedules."""
+    if "train_with_own_step" not in trial.hooks:
+        return []
+    how = " with activation checkpointing" if trial.case.subject.variant.odd_lengths else ""
+    programs = [Program(f"train_with_own_step{how}", _step, batches)]
+    if trial.case.mesh.size("pp") > 1:
+        programs.append(
+            Program(f"train_with_own_step under GPipe{how}", _step_under_gpipe, batches, same_as=programs[0])
+        )
+    return programs
 
 
-def _step(model: Any, rows: Rows, *names: str) -> dict[str, Tensor]:
+def _step_under_gpipe(model: Any, rows: Rows, *names: str) -> dict[str, Tensor]:
+    return _step(model, rows, *names, schedule="gpipe")
+
+
+def _step(model: Any, rows: Rows, *names: str, **options: Any) -> dict[str, Tensor]:
     model.train()
-    if not isinstance(rows.port, LibraryPort):
+    if "train_with_own_step" not in hooks_of(rows.port):
         return {"loss": _on_reference(model, rows, names)}
-    options: dict[str, Any] = {"label_smoothing": _SMOOTHING}
-    if rows.subject.variant.odd_lengths and model.supports_gradient_checkpointing:
-        options["schedule"] = "gpipe"
-        model.activation_checkpointing_enable()
     batches = [rows.batch(name, model) for name in names]
     calls = [_call(rows.subject, batch) | {"labels": batch.labels} for batch in batches]
-    return {"loss": rows.port.train_with_own_step(model, calls, **options)}
+    with ExitStack() as stack:
+        can_recompute = getattr(model, "supports_gradient_checkpointing", False)
+        if rows.subject.variant.odd_lengths and can_recompute and not model.is_activation_checkpointing:
+            model.activation_checkpointing_enable()
+            stack.callback(model.disable_input_require_grads)
+            stack.callback(model.activation_checkpointing_disable)
+        return {"loss": rows.port.train_with_own_step(model, calls, label_smoothing=_SMOOTHING, **options)}
 
 
 def _call(subject: Subject, batch: Batch) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from conformance.findings import Failure
 from conformance.judge import decoding
 from conformance.judge.decoding import Decoded, Truth
 from conformance.judge.trial import Trial
+from conformance.ports.declaration import SAMPLING_FILTERS
 from conformance.reference.expectations import remembered
 
+LEAVES_THE_PORT_UNCHANGED = True
 _TOP_K = 5
 # At the first the top five are about equally likely, even for a confident checkpoint.
 _HOT, _COLD = 20.0, 0.001
@@ -29,7 +31,7 @@ def run(trial: Trial) -> None:
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
-    with decoding.unless_declined(trial, f"sampling with {_FILTERS}"):
+    with decoding.unless_declined(trial, SAMPLING_FILTERS, f"sampling with {_FILTERS}"):
         _judge_distribution(trial)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from conformance.families import towers
 from conformance.families.recorded import recorded_families
 from conformance.families.subject import BASE, Family, Variant, as_fields
-from conformance.plan import default_meshes
 
 # Unlike sizes, so that no mix-up of two of them goes unseen. 2 and 4 divide them all.
 _DECODER = {
@@ -55,7 +54,20 @@ _EVERY_DECODER = (
     _sizes(vocab_size=97),
     _sizes(intermediate_size=83),
 )
-_LACKING_AXES = {"gpt_oss": ("cp",), "deepseek_v3": ("sp", "cp")}
+# Stages of unequal length, a tie across them, and at pp=3 a stage with neither end.
+_DEEP = replace(_switch(num_hidden_layers=5, tie_word_embeddings=True), only_under_pp=True)
+_LINEAR_HEADS = _sizes(
+    "linear_num_key_heads", **{"text_config.linear_num_key_heads": 3, "text_config.linear_num_value_heads": 6}
+)
+_OPTIONAL_TOWER = {
+    **towers.nested(towers.LEARNED_POSITIONS),
+    "text_config.rope_parameters": {
+        "rope_type": "default",
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 1.0,
+    },
+}
+_QWEN = ("qwen",)
 _EXPERTS = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
@@ -72,101 +84,99 @@ _EVERY_MOE = (
 )
 
 
-def _with_a_tower(name: str, tower: dict[str, Any], variants: Sequence[Variant], **decoder: Any) -> Family:
-    rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
-    text = {**_DECODER, **decoder, "rope_parameters": rope}
+def _text(name: str, fields: dict[str, Any], variants: Sequence[Variant], **traits: Any) -> Family:
+    return Family(name, as_fields({**_DECODER, **fields}), (*variants, _DEEP), **traits)
+
+
+def _with_a_tower(
+    name: str, tower: dict[str, Any], fields: dict[str, Any], variants: Sequence[Variant], **traits: Any
+) -> Family:
+    text = {**_DECODER, **fields, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
     return Family(
         name,
         as_fields({"text_config": text, "vision_config": tower, **towers.TOKEN_IDS}),
         (*(towers.in_text_config(variant, tower) for variant in variants), towers.hard_tower(tower)),
-        groups=("qwen",),
+        groups=_QWEN,
         sees_images=True,
-        axis_cases=default_meshes.tower_quick_level("num_experts" in decoder),
-        axis_meshes=default_meshes.tower_full_level("num_experts" in decoder),
+        **traits,
     )
 
 
-def _recorded(family: Family) -> Family:
-    """With the axes that the library has for it. A Qwen one has linear attention, and may have a tower."""
-    experts = next((each.name for each in family.variants if each.name.endswith("_experts")), None)
-    is_qwen = family.name.startswith("qwen")
-    lacking = ("pp", "sp", "cp") if is_qwen else _LACKING_AXES.get(family.name, ())
-    quick, full = default_meshes.without(lacking, experts)
-    family = replace(family, axis_cases=quick, axis_meshes=full)
-    if not is_qwen:
-        return family
-    heads = {"text_config.linear_num_key_heads": 3, "text_config.linear_num_value_heads": 6}
-    family = replace(
-        family, groups=("qwen",), variants=(*family.variants, _sizes("linear_num_key_heads", **heads))
-    )
-    if family.name != "qwen3_5":
-        return family
-    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
-    return replace(
-        family,
-        tower=as_fields({**towers.nested(towers.LEARNED_POSITIONS), "text_config.rope_parameters": rope}),
-        variants=(*family.variants, towers.hard_tower(towers.LEARNED_POSITIONS)),
-        axis_cases=(*quick, ("tp=2,encoder_cp=2", "base")),
-        axis_meshes=(*full, *default_meshes.CUT_IMAGES_ON_TP),
-    )
+def _recorded(name: str, *more: Variant, **traits: Any) -> Family:
+    return replace(_RECORDED[name], variants=(*_RECORDED[name].variants, *more), **traits)
 
 
-def _on_every_axis(family: Family) -> Family:
-    if family.sees_images:
-        return family
-    names = {variant.name for variant in family.variants}
-    has_experts, has_window = "num_experts" in names, "use_sliding_window" in names
-    # Stages of unequal length, a tie across them, and at pp=3 a stage with neither end.
-    deep = replace(
-        _switch(default_meshes.DEEP, num_hidden_layers=5, tie_word_embeddings=True), only_under_pp=True
-    )
-    return replace(
-        family,
-        variants=(*family.variants, deep),
-        axis_cases=default_meshes.quick_level(has_experts, has_window),
-        axis_meshes=default_meshes.full_level(has_experts),
-    )
-
-
+_RECORDED = recorded_families()
+# Between them, the crossed meshes have every pair of axes.
 _FAMILIES = (
-    Family("qwen2", as_fields(_DECODER), (*_EVERY_DECODER, _HEAD_DIM, _WINDOW), groups=("qwen",)),
-    Family(
+    _text("qwen2", {}, (*_EVERY_DECODER, _HEAD_DIM, _WINDOW), groups=_QWEN, crossed_mesh="pp=2,cp=2"),
+    _text(
         "qwen3",
-        as_fields({**_DECODER, "head_dim": 8}),
+        {"head_dim": 8},
         (*_EVERY_DECODER, _HEAD_DIM, _WINDOW, _ATTENTION_BIAS),
-        groups=("qwen",),
+        groups=_QWEN,
+        crossed_mesh="fsdp=2,tp=2,sp=1",
     ),
-    Family(
+    _text(
         "qwen2_moe",
-        as_fields({**_DECODER, **_EXPERTS, "shared_expert_intermediate_size": 40}),
+        {**_EXPERTS, "shared_expert_intermediate_size": 40},
         (*_EVERY_MOE, _WINDOW, _switch(qkv_bias=False), _sizes(shared_expert_intermediate_size=43)),
-        groups=("qwen",),
+        groups=_QWEN,
+        crossed_mesh="dp=2,cp=2,ep=2",
     ),
-    Family(
+    _text(
         "qwen3_moe",
-        as_fields({**_DECODER, **_EXPERTS}),
+        _EXPERTS,
         (
             *_EVERY_MOE,
             _ATTENTION_BIAS,
             _switch("use_sliding_window", use_sliding_window=True, sliding_window=5),
         ),
-        groups=("qwen",),
+        groups=_QWEN,
+        crossed_mesh="cp=2,tp=2,ep=2,sp=1",
     ),
-    _with_a_tower("qwen2_vl", towers.PLAIN, (*_EVERY_DECODER, _WINDOW)),
-    _with_a_tower("qwen2_5_vl", towers.WINDOWED, (*_EVERY_DECODER, _WINDOW)),
-    _with_a_tower("qwen3_vl", towers.DEEPSTACK, (*_EVERY_DECODER, _ATTENTION_BIAS), head_dim=8),
+    _with_a_tower(
+        "qwen2_vl", towers.PLAIN, {}, (*_EVERY_DECODER, _WINDOW), crossed_mesh="dp=2,tp=2,encoder_cp=2"
+    ),
+    _with_a_tower(
+        "qwen2_5_vl", towers.WINDOWED, {}, (*_EVERY_DECODER, _WINDOW), crossed_mesh="cp=2,tp=2,encoder_cp=4"
+    ),
+    _with_a_tower(
+        "qwen3_vl",
+        towers.DEEPSTACK,
+        {"head_dim": 8},
+        (*_EVERY_DECODER, _ATTENTION_BIAS),
+        crossed_mesh="fsdp=2,cp=2,encoder_cp=2",
+    ),
     _with_a_tower(
         "qwen3_vl_moe",
         towers.DEEPSTACK,
+        {"head_dim": 8, **_EXPERTS},
         [each for each in (*_EVERY_MOE, _ATTENTION_BIAS) if each.name not in ("head_dim", "norm_topk_prob")],
-        head_dim=8,
-        **_EXPERTS,
+        crossed_mesh="fsdp=2,tp=2,ep=4,encoder_cp=2",
     ),
-    Family(
-        "llama", as_fields(_DECODER), (*_EVERY_DECODER, _HEAD_DIM, _ATTENTION_BIAS, _switch(mlp_bias=True))
+    _text(
+        "llama",
+        {},
+        (*_EVERY_DECODER, _HEAD_DIM, _ATTENTION_BIAS, _switch(mlp_bias=True)),
+        crossed_mesh="pp=2,tp=2,sp=1",
     ),
+    _recorded("mistral", crossed_mesh="pp=2,dp=2"),
+    _recorded("mixtral", crossed_mesh="pp=2,fsdp=2,ep=2"),
+    _recorded("gemma3_text", crossed_mesh="fsdp=2,cp=2"),
+    _recorded("phi3", crossed_mesh="fsdp=2,tp=2"),
+    _recorded("gpt_oss", crossed_mesh="dp=2,tp=2,sp=1"),
+    _recorded("deepseek_v3", crossed_mesh="pp=2,tp=2"),
+    _recorded(
+        "qwen3_5",
+        _LINEAR_HEADS,
+        towers.hard_tower(towers.LEARNED_POSITIONS),
+        groups=_QWEN,
+        tower=as_fields(_OPTIONAL_TOWER),
+        crossed_mesh="fsdp=2,tp=2",
+    ),
+    _recorded("qwen3_5_moe", _LINEAR_HEADS, groups=_QWEN, crossed_mesh="dp=2,fsdp=2,ep=2"),
+    _recorded("qwen4", _LINEAR_HEADS, groups=_QWEN, crossed_mesh="dp=2,fsdp=2"),
+    _recorded("qwen4_moe", _LINEAR_HEADS, groups=_QWEN, crossed_mesh="dp=2,tp=2"),
 )
-FAMILIES = {
-    family.name: family
-    for family in (*map(_on_every_axis, _FAMILIES), *map(_recorded, recorded_families().values()))
-}
+FAMILIES = {family.name: family for family in _FAMILIES}

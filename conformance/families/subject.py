@@ -14,7 +14,7 @@ def as_fields(values: dict[str, Any]) -> Fields:
 
 @dataclass(frozen=True)
 class Variant:
-    """`about_sizes`: its outcome depends on the mesh's size, so the quick level runs it on every mesh."""
+    """One condition, or the several that it `merges`. `about_sizes`: a mesh may not divide its sizes."""
 
     name: str
     fields: Fields = ()
@@ -23,6 +23,11 @@ class Variant:
     only_under_pp: bool = False
     # It changes the tower, or gives a text model its own.
     sees_images: bool = False
+    merges: tuple[str, ...] = ()
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return self.merges or (() if self.name == "base" else (self.name,))
 
 
 BASE = Variant("base", about_sizes=True)
@@ -42,9 +47,8 @@ class Family:
     reference_builder: str | None = None
     batch_builder: str | None = None
     skip_reason: str | None = None
-    # For the library alone: (mesh, variant) pairs at the quick level, and more meshes at the full one.
-    axis_cases: tuple[tuple[str, str], ...] = ()
-    axis_meshes: tuple[str, ...] = ()
+    # The mesh of two axes that the quick level takes, where the port has them.
+    crossed_mesh: str | None = None
     # For a text model that can have a tower: the fields that go with one.
     tower: Fields = ()
 

@@ -1,11 +1,10 @@
 """Generation on both sides: the port decodes freely, and the reference is made to follow given tokens."""
 
 import functools
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,10 +13,10 @@ from torch import Tensor
 from conformance.compare.bounds import Expected, distance
 from conformance.families.batches import make_batch
 from conformance.families.subject import Subject
-from conformance.findings import Failure, Skip, name_ranks
+from conformance.findings import Failure, RankRaised, Skip, name_ranks
 from conformance.judge.locating import Replay, locate_forward
 from conformance.judge.trial import Trial
-from conformance.ports.hyper_parallel.port import prefix_length
+from conformance.ports.contract import prefix_length
 from conformance.reference.expectations import expect
 from conformance.reference.routing import Routing
 from conformance.worker import on_rank
@@ -37,8 +36,7 @@ _PLAIN = {
 }
 
 
-@dataclass
-class Decoded:
+class Decoded(NamedTuple):
     """The new `tokens`, and (rows, steps, vocabulary) `logits` where the port gives them."""
 
     tokens: Tensor
@@ -60,17 +58,17 @@ class Truth:
 
 def loops(trial: Trial) -> dict[str, str]:
     """The port's methods that decode, and what findings call them."""
-    own = {"generate_with_own_loop": "hyper_parallel.generate"} if trial.port_is_library else {}
+    own = {"generate_with_own_loop": "the port's own loop"} if "generate_with_own_loop" in trial.hooks else {}
     return {"generate": "generate", **own}
 
 
 @contextmanager
-def unless_declined(trial: Trial, mode: str) -> Iterator[None]:
-    """A port need not have every mode. It says so by raising NotImplementedError."""
+def unless_declined(trial: Trial, offer: str, mode: str) -> Iterator[None]:
+    """A port may raise NotImplementedError for a mode, unless it has declared that `offer`."""
     try:
         yield
-    except Failure as failure:
-        if trial.port_is_library or not re.match(r"ranks? [^\n]*? raised NotImplementedError", str(failure)):
+    except RankRaised as failure:
+        if offer in trial.offers or NotImplementedError.__name__ not in failure.error_types:
             raise
         trial.notes.append(f"the port has no {mode}")
         trial.build_port()  # the error has ended its ranks

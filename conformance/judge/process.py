@@ -6,11 +6,13 @@ from typing import Any
 
 import pytest
 
+from conformance.checks import CHECKS
 from conformance.families.catalogue import FAMILIES
 from conformance.families.subject import Subject
-from conformance.findings import Finding, Outcome
-from conformance.plan.cases import CHECKS, Case
+from conformance.findings import THE_REFERENCE, Finding, Outcome
+from conformance.plan.cases import Case, PortSpec
 from conformance.plan.limits import Limits
+from conformance.ports.declaration import Declaration
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.diagnosis import stopped_at
 from conformance.ranks.launcher import Server
@@ -21,6 +23,8 @@ from conformance.ranks.worker import Died, Returned, Worker
 CLUSTER = pytest.StashKey[Cluster]()
 PRELOAD = [
     "conformance.judge.verdict",
+    "conformance.judge.queries",
+    "conformance.ports.hyper_parallel.port",
     *(f"conformance.checks.{check}" for check in CHECKS),
     *(
         f"transformers.models.{name}.modeling_{name}"
@@ -59,12 +63,16 @@ class JudgeProcess:
         try:
             outcome = self.ask("conformance.judge.verdict:judge", case, self._cluster or server.launcher)
         except ReferenceOverran as overran:
-            self._overruns[work] = Finding("hang", "the reference", (), str(overran))
+            self._overruns[work] = Finding("hang", THE_REFERENCE, (), str(overran))
             return Outcome("failed", self._overruns[work], output=overran.output)
         except JudgeFailed as failed:
             return Outcome("failed", Finding("crash", "the judge", (), str(failed)), output=failed.output)
         outcome.output += worker.new_output()
         return outcome
+
+    def declaration_of(self, port: PortSpec, limits: Limits, timeout: float) -> Declaration | str:
+        launcher = self._cluster or self._started()[0].launcher
+        return self.ask("conformance.judge.queries:declaration_of", port, launcher, limits, timeout)
 
     def ask(self, function: str, *args: Any) -> Any:
         """Calls `package.module:function` in the judge's process."""

@@ -37,6 +37,8 @@ class Program:
     steps: Callable[..., dict[str, Tensor]]
     batches: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    # One that does the same on the reference, so that its results serve.
+    same_as: "Program | None" = None
 
     def run(self, model: nn.Module, rows: Rows) -> dict[str, Tensor]:
         with buffers_kept(model):
@@ -50,7 +52,9 @@ class Program:
 
 def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[Call]:
     """On the port that is built. With `holdings`, gradients are judged too. Returns rank 0's collectives."""
-    on_reference = functools.partial(_expect, trial.case.subject, trial.case.mesh.data_shards, program)
+    on_reference = functools.partial(
+        _expect, trial.case.subject, trial.case.mesh.data_shards, program.same_as or program
+    )
     expected, by_rank = trial.run_beside(on_reference, lambda truth: truth.routing, _run_on_port, program)
     collectives = trial.pool.journals()[0]
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
@@ -76,7 +80,7 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
         raise locate_forward(trial, replay_of(trial, program, failure), failure) from None
     if holdings:
         gradients = {name: tensor for (shard, name), tensor in expected.tensors.items() if shard is None}
-        found = trial.pool.run(local_state.take_gradients)
+        found = trial.fetch(local_state.take_gradients)
         holdings.require_no_strangers(found)
         wrong = misfits(found, holdings.pieces, gradients, "gradients")
         if wrong:

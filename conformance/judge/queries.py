@@ -1,18 +1,26 @@
 """What pytest asks the judge's process before any case, because the answer needs torch."""
 
+import contextlib
 from pathlib import Path
 
 from conformance.families import discovery
-from conformance.families.memory import require_memory
+from conformance.families.memory import machine_memory, require_memory
 from conformance.families.reference import build_reference
 from conformance.families.size import weights_within
 from conformance.families.subject import Family, Subject
-from conformance.findings import Refusal, Skip
+from conformance.findings import Failure, Refusal, Skip
+from conformance.judge.trial import IMPORT_SECONDS
+from conformance.plan.cases import PortSpec
 from conformance.plan.limits import Limits
+from conformance.ports.declaration import Declaration
+from conformance.ports.hyper_parallel.tools import lfs_pointers
+from conformance.ports.loading import describe_port
 from conformance.ranks import own_time
+from conformance.ranks.cluster import Cluster
+from conformance.ranks.launcher import Launcher
+from conformance.ranks.pool import RankPool
+from conformance.ranks.quota import Quota
 from conformance.reference.precision import runnable
-from hyper_parallel.recipes.loader import load_recipe
-from hyper_parallel.tools.model_integration.structure_inventory import inspect_local_model_assets
 
 
 def model_types() -> tuple[list[str], list[str]]:
@@ -31,7 +39,7 @@ def reference_problem(subject: Subject, limits: Limits, timeout: float) -> str |
     """Why the reference can't be built. One that is too large is left for its cases to refuse."""
     try:
         if subject.checkpoint and Path(subject.checkpoint).is_dir():
-            for name in inspect_local_model_assets(subject.checkpoint)["checkpoint"]["lfs_pointers"]:
+            for name in lfs_pointers(subject.checkpoint):
                 return f"{name} is a Git LFS pointer; run git lfs pull"
         with own_time.limit(limits.seconds_for_reference(timeout)):
             weights = weights_within(subject, limits.modules)
@@ -45,9 +53,13 @@ def reference_problem(subject: Subject, limits: Limits, timeout: float) -> str |
     return None
 
 
-def recipe_problem(path: str) -> str | None:
-    try:
-        load_recipe(Path(path))
-    except ValueError as error:
-        return str(error)
-    return None
+def declaration_of(
+    port: PortSpec, launcher: Launcher | Cluster, limits: Limits, timeout: float
+) -> Declaration | str:
+    """Or why the port can't be imported. That happens on a rank, as ever."""
+    quota = Quota(limits.memory_for_rank(0, machine_memory()), limits.output_bytes)
+    with contextlib.closing(RankPool(launcher, 1, max(timeout, IMPORT_SECONDS), quota)) as pool:
+        try:
+            return pool.run(describe_port, port)[0].declared
+        except (Failure, Refusal, Skip) as error:
+            return str(error)

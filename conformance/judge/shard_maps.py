@@ -46,6 +46,10 @@ def build_and_map(trial: Trial) -> Holdings:
         case.subject, (case.port, case.mesh), lambda: trial.pool.run(local_state.element_numbers, case)
     )
     trial.build_port()
+    return remembered(case.subject, ("holdings", case.port, case.mesh), lambda: _holdings(trial, numbers))
+
+
+def _holdings(trial: Trial, numbers: list[dict[str, Tensor]]) -> Holdings:
     by_rank = trial.pool.run(local_state.local_tensors)
     reference = build_reference(trial.case.subject)
     weights = weights_of(reference)

@@ -3,20 +3,23 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from conformance.compare.bounds import Expected
 from conformance.findings import Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
+from conformance.ports.loading import describe_port
 from conformance.ranks.pool import RankPool
 from conformance.reference.routing import Routing
 from conformance.worker import on_rank
+from conformance.worker.tensors import float_tensors
 
 Truth = TypeVar("Truth")
 Result = TypeVar("Result")
 
-_IMPORT_SECONDS = 120
+IMPORT_SECONDS = 120
 
 
 @dataclass
@@ -29,9 +32,12 @@ class Trial:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        patience = max(self.case.timeout, _IMPORT_SECONDS)
-        described = self.pool.run(on_rank.describe_port, self.case.port, timeout=patience)
-        self.port_is_library, self.hooks = described[0]
+        patience = max(self.case.timeout, IMPORT_SECONDS)
+        self.port = self.pool.run(describe_port, self.case.port, timeout=patience)[0]
+        self.hooks, self.offers = self.port.hooks, self.port.declared.offers
+        # The checks that ran on the same built port before this one.
+        self.earlier_checks: tuple[str, ...] = ()
+        self.saw_non_finite = False
         self._bounds_are_telling: list[bool] = []
 
     def on_mesh(self, mesh: Mesh) -> "Trial":
@@ -40,7 +46,16 @@ class Trial:
         return Trial(case, self.pool_for(case), self.pool_for, self.notes)
 
     def build_port(self) -> None:
-        self.pool.run(on_rank.build, self.case)
+        self.earlier_checks = self.pool.run(on_rank.build, self.case)[0] or self.earlier_checks
+
+    def run_own_check(self, name: str) -> Any:
+        return resolve_name(target)(self) if (target := self.port.own_checks.get(name)) else None
+
+    def fetch(self, function: Callable[..., Result], *args: Any, **options: Any) -> list[Result]:
+        """`pool.run`, for results that are judged."""
+        by_rank = self.pool.run(function, *args, **options)
+        self.saw_non_finite |= not all(each.isfinite().all() for each in float_tensors(by_rank).values())
+        return by_rank
 
     def run_beside(
         self,
@@ -55,9 +70,9 @@ class Trial:
         """
         truth = functools.cache(on_reference)
         if self.case.subject.dtype == "float64" and not self.case.subject.checkpoint:
-            by_rank = self.pool.run(on_port, *args, None, meanwhile=truth)
+            by_rank = self.fetch(on_port, *args, None, meanwhile=truth)
         else:
-            by_rank = self.pool.run(on_port, *args, routing_of(truth()))
+            by_rank = self.fetch(on_port, *args, routing_of(truth()))
         return truth(), by_rank
 
     def ranks_of_shard(self, shard: int) -> list[int]:

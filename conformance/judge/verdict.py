@@ -8,19 +8,21 @@ from dataclasses import replace
 from conformance.families.memory import machine_memory, require_memory
 from conformance.families.size import weights_within
 from conformance.families.subject import EVERY_RULE
-from conformance.findings import Failure, Finding, Outcome, Refusal, Skip
+from conformance.findings import THE_REFERENCE, Failure, Finding, Outcome, RankRaised, Refusal, Skip
 from conformance.judge.trial import Trial
-from conformance.plan.cases import TRANSFORMERS_PORT, Case, PortSpec
+from conformance.plan.cases import Case, PortSpec
 from conformance.ranks import own_time
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Launcher
 from conformance.ranks.pool import RankPool
 from conformance.ranks.quota import Quota
-from conformance.reference.precision import in_float32, may_be_about_float64, runnable
+from conformance.reference.precision import in_float32, runnable
+from conformance.worker import on_rank
 
 # A port may patch torch or transformers for good, so no two ports share ranks.
 _pools: dict[tuple[PortSpec, int, float, Quota], RankPool] = {}
 _IDLE_RANKS = 16
+_ports_without_float64: set[PortSpec] = set()
 
 
 def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
@@ -47,11 +49,9 @@ def _judge(case: Case, launcher: Launcher | Cluster, weights: int) -> Outcome:
         return pool
 
     pool = pool_for(case)
-    outcome = _run(case, pool, pool_for)
-    if case.subject.dtype == "float64" and may_be_about_float64(outcome.finding):
-        pool.close()
-        outcome = _run(replace(case, subject=in_float32(case.subject)), pool, pool_for)
-        outcome.notes.append("the port doesn't run in float64, so it was judged in float32")
+    outcome, may_be_the_dtype = _run(case, pool, pool_for)
+    if may_be_the_dtype and not outcome.earlier_checks:
+        outcome = _again_in_float32(case, outcome, pool, pool_for)
     for each in used:
         if outcome.status == "failed" or case.subject.checkpoint or each not in _pools.values():
             each.close()
@@ -59,8 +59,30 @@ def _judge(case: Case, launcher: Launcher | Cluster, weights: int) -> Outcome:
     return outcome
 
 
-def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Outcome:
-    notes, subject = [], case.subject
+def _again_in_float32(
+    case: Case, first: Outcome, pool: RankPool, pool_for: Callable[[Case], RankPool]
+) -> Outcome:
+    """In float64 eager attention gives NaN, and float32 constants raise. A real fault comes again."""
+    pool.close()
+    narrow, _ = _run(replace(case, subject=in_float32(case.subject)), pool, pool_for)
+    if _place_of(narrow) == _place_of(first):
+        return first
+    if narrow.finding is None and case.port not in _ports_without_float64:
+        if _place_of(_run(case, pool, pool_for)[0]) != _place_of(first):  # it fails only now and then
+            return first
+        pool.close()
+        _ports_without_float64.add(case.port)
+    narrow.notes.append("the port doesn't run in float64, so it was judged in float32")
+    return narrow
+
+
+def _place_of(outcome: Outcome) -> tuple[str, str] | None:
+    return (outcome.finding.kind, outcome.finding.where) if outcome.finding else None
+
+
+def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tuple[Outcome, bool]:
+    """And whether float64 may be why it failed."""
+    notes, subject, trial = [], case.subject, None
     try:
         if subject.family != EVERY_RULE:
             subject = runnable(subject)
@@ -68,11 +90,17 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> Ou
             notes.append("the reference doesn't run in float64, so it was judged in float32")
         trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
         _require_shared_files(trial)
-        facts = importlib.import_module(f"conformance.checks.{case.check}").run(trial)
+        check = importlib.import_module(f"conformance.checks.{case.check}")
+        facts = check.run(trial)
         trial.require_telling_bounds()
+        # A fault may lie in a port's first call, so on other models each check has a port of its own.
+        if subject.variant.merges and getattr(check, "LEAVES_THE_PORT_UNCHANGED", False):
+            pool.run(on_rank.offer, True)
     except Exception as error:
-        return _outcome_of(error)
-    return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes)))
+        outcome = replace(_outcome_of(error), earlier_checks=trial.earlier_checks if trial else ())
+        is_suspect = trial and (isinstance(error, RankRaised) or trial.saw_non_finite)
+        return outcome, bool(is_suspect and isinstance(error, Failure) and subject.dtype == "float64")
+    return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes))), False
 
 
 def _outcome_of(error: Exception) -> Outcome:
@@ -82,12 +110,11 @@ def _outcome_of(error: Exception) -> Outcome:
         return Outcome("refused" if isinstance(error, Refusal) else "skipped", reason=str(error))
     traceback.print_exception(error)
     message = f"the reference could not be built or run: {type(error).__name__}: {error}"
-    return Outcome("failed", finding=Finding("crash", "the reference", (), message))
+    return Outcome("failed", finding=Finding("crash", THE_REFERENCE, (), message))
 
 
 def _require_shared_files(trial: Trial) -> None:
-    loads_files = "from_checkpoint" in trial.hooks or trial.case.port.target == TRANSFORMERS_PORT
-    if (loads_files or trial.case.check == "checkpoint") and not trial.pool.shares_files:
+    if (trial.port.needs_shared_files or trial.case.check == "checkpoint") and not trial.pool.shares_files:
         raise Skip("the nodes share no temporary folder; set TMPDIR to one that they all mount")
 
 

@@ -1,26 +1,13 @@
 """What one test judges. Plain data that crosses from pytest to the judge and the ranks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from conformance.families.subject import Subject
+from conformance.families.subject import Subject, Variant
 from conformance.plan.limits import Limits
 from conformance.plan.meshes import Mesh
+from conformance.ports.built_in import LIBRARY_PORT
+from conformance.ports.declaration import Declaration
 from conformance.text import encodable
-
-CHECKS = (
-    "inventory",
-    "forward",
-    "backward",
-    "step",
-    "checkpoint",
-    "generation",
-    "sampling",
-    "layout",
-    "encoder",
-)
-LIBRARY_PORT = "hyper_parallel"
-TRANSFORMERS_PORT = "transformers"
-GENERATED_PORT = "generated"
 
 
 @dataclass(frozen=True)
@@ -31,6 +18,7 @@ class PortSpec:
     target: str
     recipe: str | None = None
     spellings: tuple[str, ...] = field(default=(), compare=False)
+    declared: Declaration = field(default=Declaration(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -43,6 +31,14 @@ class Case:
     # Whose layout rules the layout check judges.
     rules: str = LIBRARY_PORT
     limits: Limits = field(default_factory=Limits)
+    # The cell's `backward` check runs too, and compares the logits in training mode.
+    beside_backward: bool = field(default=False, compare=False)
+
+    def with_variant(self, variant: Variant) -> "Case":
+        """A text model gets its tower wherever one is needed."""
+        if self.subject.family.tower and (self.check == "encoder" or "encoder_cp" in dict(self.mesh.options)):
+            variant = replace(variant, sees_images=True)
+        return replace(self, subject=replace(self.subject, variant=variant), beside_backward=False)
 
     @property
     def coordinates(self) -> list[str]:

@@ -1,17 +1,20 @@
-"""The meshes on which the library is judged beyond tp. Other ports have only the axes that one asks for."""
+"""The meshes on which a family is judged unless the user names some. They follow from the port's axes."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Iterable
 from itertools import combinations
 
-DEEP = "num_hidden_layers+tie_word_embeddings"
+from conformance.families.subject import Family
+from conformance.plan.meshes import AXES, Mesh, parse_mesh
 
+Axes = frozenset[str] | None
+
+# Heads that 2 divides don't divide here, and one rank has two neighbours.
+UNEVEN_CP = "cp=3"
 _SINGLES = ("pp=2", "pp=3", "dp=2", "fsdp=2", "fsdp=3", "cp=2", "cp=3", "tp=2,sp=1", "tp=3,sp=1")
-_PAIRS = (
-    *(f"{first}=2,{second}=2" for first, second in combinations(("pp", "dp", "fsdp", "cp", "tp"), 2)),
-    *(f"{axis}=2,tp=2,sp=1" for axis in ("pp", "dp", "fsdp", "cp")),
-)
+_PAIRS = tuple(f"{first}=2,{second}=2" for first, second in combinations(AXES, 2))
+_PAIRS_WITH_SP = tuple(f"{axis}=2,tp=2,sp=1" for axis in ("pp", "dp", "fsdp", "cp"))
 _TRIPLES = ("pp=2,fsdp=2,tp=2", "fsdp=2,cp=2,tp=2")
-CUT_IMAGES_ON_TP = ("tp=2,encoder_cp=2", "tp=4,encoder_cp=2", "tp=4,encoder_cp=4")
 _WITH_EP = (
     "ep=2",
     "ep=3",
@@ -23,48 +26,70 @@ _WITH_EP = (
     "tp=4,ep=2",
     "cp=2,tp=2,ep=4,sp=1",
 )
+_CUT_IMAGES_ON_TP = ("tp=2,encoder_cp=2", "tp=4,encoder_cp=2", "tp=4,encoder_cp=4")
+_CUT_IMAGES = (
+    "cp=2,encoder_cp=2",
+    "tp=2,sp=1,encoder_cp=2",
+    "cp=2,tp=2,encoder_cp=4",
+    "fsdp=2,tp=2,encoder_cp=2",
+)
 
 
-def full_level(has_experts: bool) -> tuple[str, ...]:
-    if has_experts:
-        return (*_SINGLES, *_PAIRS, *_WITH_EP, *(f"{mesh},ep=4" for mesh in _TRIPLES))
-    return (*_SINGLES, *_PAIRS, *_TRIPLES)
+def own_meshes(family: Family, axes: Axes) -> list[Mesh]:
+    """The family's own, mostly tp=2 and tp=4."""
+    return _within(axes, family.meshes)
 
 
-def quick_level(has_experts: bool, has_window: bool) -> tuple[tuple[str, str], ...]:
-    """Each axis with the variant that is hardest for it. At cp=3 the heads don't divide, so keys go round."""
-    return (
-        ("pp=2", DEEP),
-        ("dp=2", "base"),
-        ("ep=2", "num_experts") if has_experts else ("fsdp=2", "vocab_size"),
-        ("cp=2", "sequence_length"),
-        ("cp=3", "use_sliding_window" if has_window else "base"),
-        ("tp=2,sp=1", "sequence_length"),
-    )
+def usual_meshes(family: Family, axes: Axes) -> list[Mesh]:
+    """With those that the full level adds for every port."""
+    return _within(axes, family.meshes + family.full_level_meshes)
 
 
-def without(
-    axes: Collection[str], experts: str | None
-) -> tuple[tuple[tuple[str, str], ...], tuple[str, ...]]:
-    """The quick and the full level of a family that lacks `axes`. `experts` names its variant for ep."""
-    quick = [("fsdp=2", "vocab_size"), ("pp=2", "tie_word_embeddings"), ("cp=2", "sequence_length")]
-    quick += [("tp=2,sp=1", "sequence_length"), *([("ep=2", experts)] if experts else [])]
-
-    def is_there(mesh: str) -> bool:
-        return not any(f",{axis}=" in f",{mesh}" for axis in axes)
-
-    meshes = [mesh for mesh in full_level(bool(experts)) if is_there(mesh) and mesh != "pp=3"]
-    return tuple(case for case in quick if is_there(case[0])), tuple(meshes)
-
-
-def tower_quick_level(has_experts: bool) -> tuple[tuple[str, str], ...]:
-    return (
-        ("ep=2" if has_experts else "fsdp=2", "base"),
-        ("cp=2,encoder_cp=2", "base"),
-        ("tp=2,sp=1,encoder_cp=2", "num_heads+spatial_merge_size"),
-    )
+def single_axis_meshes(family: Family, axes: Axes) -> list[Mesh]:
+    """For the quick level: each further axis that the port declares. One with an option comes first."""
+    if axes is None:
+        return []
+    cut = ",encoder_cp=2" if "encoder_cp" in axes and _has_a_tower(family) else ""
+    experts = []
+    if _has_experts(family):
+        experts = _within(axes, [f"{axis}=2,ep=2" for axis in ("fsdp", "tp", "cp")])[:1]
+    by_tokens = _within(axes, [f"cp=2{cut}", f"tp=2,sp=1{cut}"]) or _within(axes, [f"tp=2{cut}"])
+    meshes = [*experts, *by_tokens, *_within(axes, [UNEVEN_CP, "pp=2", "fsdp=2", "dp=2"])]
+    return [mesh for mesh in meshes if mesh not in own_meshes(family, axes)]
 
 
-def tower_full_level(has_experts: bool) -> tuple[str, ...]:
-    quick = (mesh for mesh, _ in tower_quick_level(has_experts))
-    return (*quick, *CUT_IMAGES_ON_TP, "cp=2,tp=2,encoder_cp=4", "fsdp=2,tp=2,encoder_cp=2")
+def crossed_meshes(family: Family, axes: Axes) -> list[Mesh]:
+    """One mesh of two axes. Families take different ones, so that a group meets several pairs."""
+    if axes is None or not (pairs := _within(axes, _PAIRS)):
+        return []
+    preferred = _within(axes, filter(None, [family.crossed_mesh]))
+    return preferred or [pairs[zlib.crc32(family.name.encode()) % len(pairs)]]
+
+
+def full_meshes(family: Family, axes: Axes) -> list[Mesh]:
+    usual = usual_meshes(family, axes)
+    if axes is None:
+        return usual
+    if family.sees_images:
+        meshes = ["ep=2" if _has_experts(family) else "fsdp=2", *_CUT_IMAGES, *_CUT_IMAGES_ON_TP]
+    else:
+        is_deep = any(each.only_under_pp for each in family.variants)
+        meshes = [mesh for mesh in (*_SINGLES, *_PAIRS, *_PAIRS_WITH_SP) if is_deep or mesh != "pp=3"]
+        meshes += [*_WITH_EP, *(f"{mesh},ep=4" for mesh in _TRIPLES)] if _has_experts(family) else _TRIPLES
+        meshes += _CUT_IMAGES_ON_TP if family.tower else ()
+    found = list(dict.fromkeys([*usual, *_within(axes, meshes)]))
+    if "encoder_cp" not in axes:  # most meshes for a tower cut images, so such a port would miss axes
+        found += [mesh for mesh in single_axis_meshes(family, axes) if mesh not in found]
+    return found
+
+
+def _within(axes: Axes, meshes: Iterable[str]) -> list[Mesh]:
+    return [mesh for mesh in map(parse_mesh, meshes) if axes is None or axes >= set(mesh.names)]
+
+
+def _has_experts(family: Family) -> bool:
+    return any(each.name.endswith("_experts") for each in family.variants)
+
+
+def _has_a_tower(family: Family) -> bool:
+    return family.sees_images or bool(family.tower)

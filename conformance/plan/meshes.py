@@ -1,5 +1,6 @@
 """A case's mesh: its axes, and the options that add no ranks."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -16,6 +17,11 @@ class Mesh:
 
     def __str__(self) -> str:
         return ",".join(f"{name}={int(size)}" for name, size in self.axes + self.options)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the axes and options that split something."""
+        return [name for name, size in self.axes + self.options if size > 1 or name == "sp"]
 
     def size(self, *axes: str) -> int:
         return math.prod(size for axis, size in self.axes if axis in axes)
@@ -43,6 +49,7 @@ class Mesh:
         return [teams for teams in teamings if len(teams[0]) > 1]
 
 
+@functools.cache
 def parse_mesh(text: str) -> Mesh:
     sizes: dict[str, int] = {}
     for entry in text.split(","):

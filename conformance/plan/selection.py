@@ -1,79 +1,99 @@
-"""The cases that the settings ask for, in an order that reuses each reference."""
+"""The cases that a run asks for, in an order that reuses each reference."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
-import pytest
-
-from conformance.families.subject import EVERY_RULE, Family, Variant
-from conformance.plan.cases import CHECKS, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, Case, PortSpec
-from conformance.plan.meshes import Mesh, parse_mesh
-from conformance.plugin.settings.reading import Settings
-
-_OUR_PORTS = (LIBRARY_PORT, GENERATED_PORT)
-# These run on one variant at the quick level, unless they are named.
-_ONCE_WHEN_QUICK = ("sampling", "checkpoint")
+from conformance.checks import CHECKS
+from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Variant
+from conformance.plan import default_meshes
+from conformance.plan.cases import Case, PortSpec
+from conformance.plan.cells import Cell, cells_on, default_cells, meshes_for
+from conformance.plan.conditions import find_variant
+from conformance.plan.limits import Limits
+from conformance.plan.meshes import Mesh
 
 
-def select_cases(settings: Settings) -> list[Case]:
-    cases = list(_cases(settings))
-    if not cases:
-        raise pytest.UsageError(
-            "no case is left: these checks apply to none of these families; see --hp-list"
-        )
+@dataclass(frozen=True)
+class Selection:
+    """Empty `meshes`, `checks` and `variants` leave the choice to the family and the port."""
+
+    families: list[Family]
+    ports: list[PortSpec]
+    meshes: list[Mesh]
+    checks: list[str]
+    variants: list[str]
+    overrides: Fields
+    checkpoint: str | None
+    level: str
+    dtype: str
+    seed: int
+    timeout: float
+    limits: Limits
+    rules: str
+
+    def subject(self, family: Family, variant: Variant) -> Subject:
+        return Subject(family, variant, self.overrides, self.checkpoint, self.dtype, self.seed)
+
+    def case(self, family: Family, variant: Variant, port: PortSpec, mesh: Mesh, check: str) -> Case:
+        case = Case(self.subject(family, variant), port, mesh, check, self.timeout, self.rules, self.limits)
+        return case.with_variant(variant)
+
+
+def select_cases(selection: Selection) -> list[Case]:
+    cases: list[Case] = []
+    for family in selection.families:
+        own = [case for port in selection.ports for case in _cases(selection, family, port)]
+        places = {
+            name: at for at, name in enumerate(dict.fromkeys(case.subject.variant.name for case in own))
+        }
+        cases += sorted(own, key=lambda case: places[case.subject.variant.name])
     return cases
 
 
 def checks_of(family: Family) -> list[str]:
-    if family == EVERY_RULE:
-        return ["layout"]
-    absent = ["encoder"] * (not family.sees_images and not family.tower)
-    absent += ["generation", "sampling"] * bool(family.batch_builder)
+    absent = set(CHECKS) - {"layout"} if family == EVERY_RULE else set()
+    if not family.sees_images and not family.tower:
+        absent.add("encoder")
+    if family.batch_builder:
+        absent |= {"generation", "sampling"}
     return [check for check in CHECKS if check not in absent]
 
 
-def _cases(settings: Settings) -> Iterator[Case]:
-    for family in settings.families:
-        for variant in family.variants:
-            if settings.variants and variant.name not in settings.variants:
-                continue
-            for port in settings.ports:
-                for mesh in _meshes(settings, family, variant, port):
-                    for check in _checks(settings, family, variant, port, mesh):
-                        # A text model gets its tower wherever one is needed.
-                        needs_tower = family.tower and (
-                            check == "encoder" or "encoder_cp" in dict(mesh.options)
-                        )
-                        subject = settings.subject(
-                            family, replace(variant, sees_images=True) if needs_tower else variant
-                        )
-                        yield Case(
-                            subject, port, mesh, check, settings.timeout, settings.rules, settings.limits
-                        )
+def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Case]:
+    axes = port.declared.axes_for(family.name)
+    usual = selection.meshes or default_meshes.usual_meshes(family, axes)
+    for cell in _cells(selection, family, axes):
+        wanted = set(selection.checks or port.declared.checks.intersection(cell.checks))
+        if cell.mesh not in usual:
+            wanted.discard("layout")
+        if cell.variant != family.variants[0] and not selection.variants:
+            wanted.discard("layout")  # no variant changes the layout rules, and few the tower
+            if not cell.variant.sees_images:
+                wanted.discard("encoder")
+        for check in (check for check in checks_of(family) if check in wanted):
+            case = selection.case(family, cell.variant, port, cell.mesh, check)
+            yield replace(case, beside_backward=bool(cell.variant.merges) and "backward" in wanted)
 
 
-def _meshes(settings: Settings, family: Family, variant: Variant, port: PortSpec) -> list[Mesh]:
-    if settings.level == "full":
-        usual, further = family.meshes + family.full_level_meshes, family.axis_meshes
-    else:
-        usual = family.meshes if variant.about_sizes else family.meshes[:1]
-        further = tuple(mesh for mesh, name in family.axis_cases if name == variant.name)
-    meshes = settings.meshes or list(map(parse_mesh, usual + further * (port.target in _OUR_PORTS)))
-    is_for_pp = variant.only_under_pp and not settings.variants
-    return [mesh for mesh in meshes if mesh.size("pp") > 1 or not is_for_pp]
-
-
-def _checks(settings: Settings, family: Family, variant: Variant, port: PortSpec, mesh: Mesh) -> list[str]:
-    is_for_an_axis = not settings.meshes and mesh in map(parse_mesh, family.axis_meshes)
-    left_out = ["layout"] * is_for_an_axis
-    if not settings.checks:
-        left_out += ["layout"] * (port.target not in _OUR_PORTS)
-        left_out += ["checkpoint"] * (port.target == TRANSFORMERS_PORT)
-    if variant != family.variants[0] and not settings.variants:
-        # No variant changes the layout rules, and few the tower.
-        left_out += ["layout"] + ["encoder"] * (not variant.sees_images)
-        is_brief = settings.level == "quick" and not settings.checks and not is_for_an_axis
-        left_out += _ONCE_WHEN_QUICK if is_brief else ()
-    return [
-        check for check in checks_of(family) if check in (settings.checks or CHECKS) and check not in left_out
-    ]
+def _cells(selection: Selection, family: Family, axes: default_meshes.Axes) -> Collection[Cell]:
+    named = list(dict.fromkeys(filter(None, (find_variant(family, name) for name in selection.variants))))
+    if selection.level == "full" or family == EVERY_RULE:
+        at_full = selection.level == "full"
+        meshes = selection.meshes or (default_meshes.full_meshes if at_full else default_meshes.own_meshes)(
+            family, axes
+        )
+        return [
+            Cell(variant, mesh, CHECKS)
+            for variant in (named if selection.variants else family.variants)
+            for mesh in meshes
+            if selection.variants or mesh.size("pp") > 1 or not variant.only_under_pp
+        ]
+    if selection.variants:
+        return [
+            Cell(variant, mesh, CHECKS)
+            for variant in named
+            for mesh in selection.meshes or meshes_for(family, variant, axes)
+        ]
+    if selection.meshes:
+        return [cell for mesh in selection.meshes for cell in cells_on(family, mesh)]
+    return default_cells(family, axes)

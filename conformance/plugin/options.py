@@ -31,13 +31,24 @@ PORT = Option(
 )
 MESH = Option("--hp-mesh", "hp_meshes", "MESH", "a mesh such as tp=2 (default: the family's own)", True)
 CHECK = Option("--hp-check", "hp_checks", "A,B", "only these checks (default: all that apply)", True)
-VARIANT = Option("--hp-variant", "hp_variants", "A,B", "only these variants", True)
+VARIANT = Option(
+    "--hp-variant",
+    "hp_variants",
+    "A,B",
+    "only these models: variants, merged ones, or conditions joined with +",
+    True,
+)
 CONFIG = Option(
     "--hp-config", "hp_config", "KEY=VALUE", "set a config field to a JSON value in every variant", True
 )
 MODEL = Option("--hp-model", "hp_model", "PATH_OR_ID", "a real checkpoint in place of the small configs")
 RECIPE = Option("--hp-recipe", "hp_recipe", "FILE", "a recipe for the hyper_parallel and generated ports")
-LEVEL = Option("--hp-level", "hp_level", "LEVEL", "quick (default), or full: every variant on every mesh")
+LEVEL = Option(
+    "--hp-level",
+    "hp_level",
+    "LEVEL",
+    "quick (default): a few merged models; or full: every variant on every mesh",
+)
 DTYPE = Option("--hp-dtype", "hp_dtype", "DTYPE", "float64 (default), float32 or bfloat16")
 SEED = Option("--hp-seed", "hp_seed", "N", "the seed of weights, batches and drawn examples (default: 0)")
 TIMEOUT = Option("--hp-timeout", "hp_timeout", "S", "the longest a rank may wait for another (default: 60)")

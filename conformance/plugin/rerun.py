@@ -3,6 +3,7 @@
 import os
 import shlex
 import string
+from collections.abc import Sequence
 
 from conformance.plan.cases import Case
 from conformance.plugin import options
@@ -24,11 +25,12 @@ _PASSED_ON = (
 )
 
 
-def rerun_line(request: Request, case: Case) -> str:
+def rerun_line(request: Request, case: Case, earlier_checks: Sequence[str] = ()) -> str:
     """For the folder in which pytest was started, where the same ini file applies."""
     subject = case.subject
     words = ["pytest"] if subject.checkpoint else ["pytest", "--hp-family", subject.family.name]
-    words += ["--hp-variant", subject.variant.name, "--hp-mesh", str(case.mesh), "--hp-check", case.check]
+    checks = ",".join([*earlier_checks, case.check])
+    words += ["--hp-variant", subject.variant.name, "--hp-mesh", str(case.mesh), "--hp-check", checks]
     if request.values(options.PORT):
         # A path from the ini file starts elsewhere, so it goes in full.
         words += ["--hp-port", case.port.as_typed if options.PORT in request.typed else case.port.target]
@@ -36,6 +38,10 @@ def rerun_line(request: Request, case: Case) -> str:
         if option != options.RECIPE or case.port.recipe:
             words += [word for value in request.typed.get(option, ()) for word in (option.flag, value)]
     words += ["--hp-strict"] * request.strict + [options.FAIL_STALE] * request.fails_stale
+    return shell_line(words)
+
+
+def shell_line(words: Sequence[str]) -> str:
     return " ".join(map(_quoted, words))
 
 

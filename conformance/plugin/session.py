@@ -12,17 +12,18 @@ from syrupy.assertion import SnapshotAssertion
 
 from conformance.baselines.known_failures import KnownFailure
 from conformance.baselines.snapshots import compare_snapshot, snapshot_path
-from conformance.baselines.stale_files import leftovers
+from conformance.baselines.stale_files import stale_files
 from conformance.findings import Finding, Outcome
 from conformance.judge.process import CLUSTER, JudgeProcess
 from conformance.plan.cases import Case
-from conformance.plan.selection import select_cases
+from conformance.plan.narrowing import Narrower, Result
 from conformance.plugin import options
 from conformance.plugin.coverage_run import CoverageRun
+from conformance.plugin.failures import FailuresByCause
 from conformance.plugin.rerun import rerun_line
 from conformance.plugin.settings.reading import Settings, read_settings
 from conformance.plugin.settings.request import Request
-from conformance.plugin.summary import PICTURE, RECORD, Summary, has_the_last_word
+from conformance.plugin.summary import PICTURE, RECORDS, Summary, has_the_last_word
 from conformance.plugin.workers import ByReference, require_utf8_folders
 from conformance.report.pictures import picture_of
 from conformance.report.records import case_record, failure_text
@@ -31,7 +32,7 @@ from conformance.text import encodable
 RUNNER = "conformance-runner"
 _SETTINGS = "hp_settings"
 _SUITE = Path(__file__).with_name("suite.py")
-_OUTCOME = pytest.StashKey[Outcome]()
+_RESULTS = pytest.StashKey[list[Result]]()
 
 
 def start(config: pytest.Config) -> None:
@@ -55,8 +56,9 @@ def start(config: pytest.Config) -> None:
     if variables:
         judge.restart_with(variables)
     config.pluginmanager.register(CaseRunner(request, settings, judge, variables), RUNNER)
-    seeks_leftovers = request.fails_stale and has_the_last_word(config)
-    problems = leftovers(settings, request.value(options.MODEL)) if seeks_leftovers else []
+    config.pluginmanager.register(FailuresByCause(), "conformance-failures")
+    seeks_stale_files = request.fails_stale and has_the_last_word(config)
+    problems = stale_files(settings, settings.stored) if seeks_stale_files else []
     config.pluginmanager.register(Summary(config, settings, coverage, problems), "conformance-summary")
     # The project's own tests run too only where the command line names them.
     named = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
@@ -72,7 +74,8 @@ class CaseRunner:
     ) -> None:
         self._request = request
         self._settings = settings
-        self._cases = select_cases(settings)
+        self._cases = settings.cases()
+        self._narrower = Narrower(judge.judge, self._is_known)
         self._judge = judge
         self._variables = variables
 
@@ -101,54 +104,98 @@ class CaseRunner:
         self._judge.close()
 
     def run(self, case: Case, item: pytest.Item, snapshot: SnapshotAssertion) -> None:
-        outcome = item.stash[_OUTCOME] = self._settle(case, self._judge.judge(case), snapshot).encodable()
-        sys.stdout.write(outcome.output)
-        if outcome.finding:
-            if known := self._known(case, outcome):
-                headline = outcome.finding.message.partition("\n")[0]
-                pytest.xfail(f"{known[0].reason}: {headline}".removeprefix(": "))
-            pytest.fail(failure_text(case, outcome.finding, rerun_line(self._request, case)), pytrace=False)
+        results = [self._settle(result, snapshot) for result in self._narrower.results(case)]
+        item.stash[_RESULTS] = results
+        shown = _deciding(results)
+        sys.stdout.write(shown.outcome.output)
+        outcome = shown.explained.encodable()
+        if outcome.finding and not shown.is_known:
+            pytest.fail(failure_text(case, outcome.finding, self._rerun_line(shown)), pytrace=False)
         if outcome.status != "passed":
-            pytest.skip(f"{outcome.status}: {outcome.reason}")
+            reasons = "; ".join(dict.fromkeys(filter(None, map(self._reason, results))))
+            if shown.is_known:
+                pytest.xfail(reasons)
+            pytest.skip(f"{outcome.status}: {reasons}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, pytest.TestReport]:
-        """The record rides on the report, so that it crosses from an xdist worker."""
+        """The records ride on the report, so that they cross from an xdist worker."""
         report = yield
         case = getattr(getattr(item, "callspec", None), "params", {}).get("hp_case")
         if case and (report.when == "call" or (report.when == "setup" and not report.passed)):
-            outcome = item.stash.get(_OUTCOME, None) or _outcome_from_elsewhere(report)
-            record = case_record(case, outcome, report.duration, rerun_line(self._request, case))
-            if report.skipped and hasattr(report, "wasxfail"):
-                record.update(status="xfailed", finding=None, reason=report.wasxfail)
-                record["known_failure_lines"] = [entry.line for entry in self._known(case, outcome)]
-            setattr(report, RECORD, record)
-            if self._settings.report:
-                setattr(report, PICTURE, picture_of(case, outcome.facts))
-            if outcome.finding and (crash := getattr(report.longrepr, "reprcrash", None)):
-                crash.message = outcome.finding.message  # for the one-line summary
+            results = item.stash.get(_RESULTS, None) or [Result(case, case, _outcome_from_elsewhere(report))]
+            setattr(report, RECORDS, records := self._records(case, results, report))
+            if self._settings.report and (passed := [each for each in results if each.outcome.facts]):
+                setattr(report, PICTURE, picture_of(passed[0].judged, passed[0].outcome.facts))
+            if records[0]["finding"] and (crash := getattr(report.longrepr, "reprcrash", None)):
+                crash.message = records[0]["finding"]["message"]  # for the one-line summary
+            if _RESULTS in item.stash:
+                del item.stash[_RESULTS]
         return report
 
-    def _known(self, case: Case, outcome: Outcome) -> list[KnownFailure]:
-        where = outcome.finding.where if outcome.finding else ""
-        return [entry for entry in self._settings.known_failures if entry.explains(case.id, where)]
+    def _records(self, case: Case, results: list[Result], report: pytest.TestReport) -> list[dict[str, Any]]:
+        """The case's own, then those of the models that passed in its place."""
+        shown = _deciding(results)
+        outcome = shown.explained.encodable()
+        if outcome.reason:
+            outcome = replace(
+                outcome, reason="; ".join(dict.fromkeys(filter(None, map(self._reason, results))))
+            )
+        record = case_record(case, outcome, report.duration, self._rerun_line(shown), shown.narrowed)
+        if report.skipped and hasattr(report, "wasxfail"):
+            record.update(status="xfailed", finding=None, output="", reason=report.wasxfail)
+        record["known_failure_lines"] = sorted(
+            {entry.line for each in results for entry in self._known(each)}
+        )
+        others = [each for each in results[1:] if each.outcome.status == "passed"]
+        return [record, *(case_record(each.judged, each.outcome.encodable(), 0, "") for each in others)]
 
-    def _settle(self, case: Case, outcome: Outcome, snapshot: SnapshotAssertion) -> Outcome:
+    def _rerun_line(self, result: Result) -> str:
+        return rerun_line(self._request, result.narrowed, result.outcome.earlier_checks)
+
+    def _reason(self, result: Result) -> str | None:
+        outcome = result.explained.encodable()
+        if outcome.finding and (known := self._known(result)):
+            headline = outcome.finding.message.partition("\n")[0]
+            return f"{known[0].reason}: {headline}".removeprefix(": ")
+        return outcome.reason
+
+    def _is_known(self, case: Case, where: str) -> bool:
+        return any(entry.explains(case.id, encodable(where)) for entry in self._settings.known_failures)
+
+    def _known(self, result: Result) -> list[KnownFailure]:
+        finding, ids = result.outcome.encodable().finding, (result.judged.id, result.narrowed.id)
+        entries = self._settings.known_failures
+        return [
+            entry for entry in entries if finding and any(entry.explains(each, finding.where) for each in ids)
+        ]
+
+    def _settle(self, result: Result, snapshot: SnapshotAssertion) -> Result:
         """Only a case that passed live meets its snapshot, so --snapshot-update can't bless a wrong port."""
-        finding, passing = None, self._settings.passing
+        case, outcome, finding, passing = result.judged, result.explained, None, self._settings.passing
         if outcome.status == "refused" and self._settings.strict:
             finding = Finding(
-                "structure", case.port.as_typed, (), f"refused under --hp-strict: {outcome.reason}"
+                "structure", case.port.as_typed, (), f"refused under --hp-strict: {result.outcome.reason}"
             )
         elif passing and (objection := passing.objection(case.id, outcome.status, outcome.reason)):
             finding = Finding("structure", case.port.as_typed, (), objection)
+            result = Result(case, case, outcome, is_narrowed=False)  # its rerun line must meet the list too
         elif outcome.status == "passed" and self._settings.snapshots:
-            path = snapshot_path(self._settings.snapshots, case, self._request.value(options.MODEL))
+            path = snapshot_path(self._settings.snapshots, case, self._settings.model_as_typed)
             if outcome.facts is not None:
                 finding = compare_snapshot(snapshot, path, outcome.facts)
             elif self._request.fails_stale and path.exists():
                 finding = Finding("snapshot", str(path), (), f"the case has no facts for the snapshot {path}")
-        return replace(outcome, status="failed", finding=finding) if finding else outcome
+            result = replace(result, is_narrowed=False)
+        if finding is None:
+            return result
+        result = replace(result, outcome=replace(result.outcome, status="failed", finding=finding))
+        return replace(result, is_known=bool(self._known(result)))
+
+
+def _deciding(results: list[Result]) -> Result:
+    """A new failure in any of a case's models, or else the outcome of the whole one."""
+    return next((each for each in results if each.outcome.finding and not each.is_known), results[0])
 
 
 def _outcome_from_elsewhere(report: pytest.TestReport) -> Outcome:

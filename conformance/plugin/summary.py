@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pytest
 from conformance.judge.process import CLUSTER
 from conformance.plugin import options
 from conformance.plugin.coverage_run import CoverageRun
+from conformance.plugin.rerun import shell_line
 from conformance.plugin.settings.reading import Settings
 from conformance.report.coverage_table import coverage_lines, under_floors
 from conformance.report.matrix import matrix_lines
@@ -19,8 +21,8 @@ from conformance.report.ownership import in_the_way_of_a_report, in_the_way_of_c
 from conformance.report.pictures import Gallery
 from conformance.report.records import write_report
 
-# The attributes of a test report that hold the case's record, and what the report may draw of it.
-RECORD = "hp_record"
+# The attributes of a test report that hold its records, the case's own first, and what the report may draw.
+RECORDS = "hp_records"
 PICTURE = "hp_picture"
 # How much of a killed run its report may lack.
 _REWRITE_SECONDS = 10
@@ -36,7 +38,13 @@ class Summary:
         self._coverage = coverage
         self._problems = problems
         self._cluster = config.stash.get(CLUSTER, None)
-        self._records: list[dict[str, Any]] = []
+        self._by_id: dict[str, dict[str, Any]] = {}
+        self._run = {
+            "started": datetime.now().astimezone().isoformat(" ", "seconds"),
+            "command": shell_line(["pytest", *map(str, config.invocation_params.args)]),
+            "dtype": settings.dtype,
+            "seed": settings.seed,
+        }
         self._gallery = Gallery()
         self._tables: dict[str, Any] | None = None
         self._written: list[str] = []
@@ -52,17 +60,20 @@ class Summary:
         self._lost_a_worker |= bool(error)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._has_the_last_word or not (record := getattr(report, RECORD, None)):
+        if not self._has_the_last_word or not (records := getattr(report, RECORDS, None)):
             return
-        self._records.append(record)
+        is_the_first = not self._by_id
+        self._by_id |= {record["id"]: record for record in records[1:] if record["id"] not in self._by_id}
+        self._by_id[records[0]["id"]] = records[0]
         if picture := getattr(report, PICTURE, None):
-            self._gallery.offer(record, picture)
-        if len(self._records) == 1 or time.monotonic() - self._written_at > _REWRITE_SECONDS:
+            self._gallery.offer(records[0], picture)
+        if is_the_first or time.monotonic() - self._written_at > _REWRITE_SECONDS:
             with contextlib.suppress(OSError):  # the last write will say so
                 self._write_report()
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("refused", "r", "REFUSED") if getattr(report, RECORD, {}).get("status") == "refused" else None
+        records = getattr(report, RECORDS, None)
+        return ("refused", "r", "REFUSED") if records and records[0]["status"] == "refused" else None
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._has_the_last_word:
@@ -95,6 +106,10 @@ class Summary:
             terminalreporter.write_line(line)
         for problem in self._problems:
             terminalreporter.write_line(f"RUN FAILED: {problem}", red=True)
+
+    @property
+    def _records(self) -> list[dict[str, Any]]:
+        return list(self._by_id.values())
 
     def _try_the_folders(self) -> None:
         """Before the run, not after it."""
@@ -129,6 +144,7 @@ class Summary:
                 self._settings.report,
                 self._records,
                 complete=self._complete,
+                run=self._run,
                 stale=self._stale(),
                 problems=self._problems,
                 gallery=self._gallery,
@@ -170,7 +186,7 @@ class Summary:
         idle = [
             str(entry.line)
             for entry in self._settings.known_failures
-            if not any(entry.covers(record["id"]) for record in self._records)
+            if not any(map(entry.covers, self._by_id)) and not entry.was_used(self._records)
         ]
         if idle:
             lines.append(f"known failures that match no case of this run: line {', '.join(idle)}")

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from xdist.scheduler import LoadScopeScheduling
 
-from conformance.families.catalogue import FAMILIES
 from conformance.plan.meshes import parse_mesh
 from conformance.plugin import options
 from conformance.plugin.settings.ini import ini_value
 from conformance.text import encodable
 
 _FAMILY_AND_VARIANT = re.compile(r"::test_case\[(.+?)-[a-z]+=\d")
+_LARGEST_AT_QUICK, _LARGEST_AT_FULL = "tp=4", "pp=2,fsdp=2,tp=2"
 
 
 class ByReference(LoadScopeScheduling):
@@ -40,9 +40,7 @@ def workers_for(config: pytest.Config, cores: int) -> int:
     meshes = config.getoption(options.MESH.flag) or ini_value(config, options.MESH.ini)
     if not meshes:
         level = (config.getoption(options.LEVEL.flag) or [ini_value(config, options.LEVEL.ini)])[-1]
-        for family in FAMILIES.values():
-            further = family.axis_meshes if level.lower() == "full" else dict(family.axis_cases)
-            meshes = [*meshes, *family.meshes, *further]
+        meshes = [_LARGEST_AT_FULL if level.lower() == "full" else _LARGEST_AT_QUICK]
     try:
         return max(1, cores // max(parse_mesh(mesh).world_size for mesh in meshes))
     except ValueError:  # the usage error follows

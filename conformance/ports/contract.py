@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from conformance.findings import Skip
+from conformance.ports.declaration import Axes
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -32,6 +34,20 @@ class TrainingBatch:
 class Port:
     """A port that does more than a function `(model, mesh) -> module` can. Override only what you need."""
 
+    # The axes and options that it has, such as ["tp", "cp"], or such lists by patterns for a family's name.
+    axes: Axes | None = None
+    # The checks that it gets unless the user names some.
+    checks: Collection[str] | None = None
+    # What it promises to do, and so may not decline: see `declaration.OFFERS`.
+    offers: Collection[str] = ()
+    # `module:function` by a check's name. It runs in the judge's process, as a part of that check.
+    own_checks: Mapping[str, str] = MappingProxyType({})
+    # Its ranks read files that another rank wrote while it is built.
+    needs_shared_files = False
+    # Source files whose collectives only compare the ranks' inputs. Snapshots leave those out.
+    # Any port may be built on the library, so its file is the default.
+    bookkeeping: Collection[str] = ("hyper_parallel/distributed/agreement.py",)
+
     def build(self, model: nn.Module, mesh: DeviceMesh) -> nn.Module:
         """Returns the parallel form of `model`, a private copy of the reference. Runs on every rank.
 
@@ -53,6 +69,13 @@ class Port:
         for batch in batches:
             batch.loss(model(**batch.inputs)).backward()
 
+    def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
+        """Adds the gradients of the mean loss over the `labels` of all batches and ranks, and returns it.
+
+        `options` are `label_smoothing`, and under pp `schedule`: "1f1b" or "gpipe".
+        """
+        raise Skip("the port has no train_with_own_step method")
+
     def sync_gradients(self, model: nn.Module) -> None:
         """Runs after a step's last backward pass."""
 
@@ -66,6 +89,24 @@ class Port:
             if generate := getattr(owner, "generate", None):
                 return generate(**arguments)
         raise Skip("the port's model has no generate method")
+
+    def generate_with_own_loop(self, model: nn.Module, **arguments: Any) -> Any:
+        """As `generate`, for a port with a second decoding loop. So are the four below."""
+        raise Skip("the port has no generate_with_own_loop method")
+
+    def generate_with_a_sharded_cache(self, model: nn.Module, **arguments: Any) -> Any:
+        """Each cp rank keeps only a part of the cache."""
+        raise Skip("the port has no generate_with_a_sharded_cache method")
+
+    def generate_after_a_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        """The first `prefix_length(arguments)` tokens go into a cache beforehand."""
+        raise Skip("the port has no generate_after_a_prefix method")
+
+    def generate_after_a_sharded_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        raise Skip("the port has no generate_after_a_sharded_prefix method")
+
+    def generate_sharded_after_a_whole_prefix(self, model: nn.Module, **arguments: Any) -> Any:
+        raise Skip("the port has no generate_sharded_after_a_whole_prefix method")
 
     def save(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
         """Writes the training state. All ranks get the same empty folder."""
@@ -95,6 +136,11 @@ class Port:
     def export_to_folder(self, model: nn.Module, folder: Path) -> None:
         """Writes what plain transformers loads. All ranks get the same empty folder."""
         raise Skip("the port has no export_to_folder method")
+
+
+def prefix_length(arguments: Mapping[str, Any]) -> int:
+    """All images lie in the prefix, and the shortest text prompt lies wholly after it."""
+    return arguments["input_ids"].shape[1] - (1 if "pixel_values" in arguments else 3)
 
 
 def hooks_of(port: Port) -> frozenset[str]:

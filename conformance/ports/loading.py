@@ -3,30 +3,52 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from conformance.findings import Failure, Refusal
 from conformance.importing import load_object
-from conformance.plan.cases import GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
-from conformance.ports.contract import Port
-from conformance.ports.hyper_parallel.port import LibraryPort
-
-_GENERATED = "conformance.ports.hyper_parallel.generated:GeneratedPort"
-_TRANSFORMERS = "conformance.ports.transformers.port:TransformersPort"
+from conformance.plan.cases import PortSpec
+from conformance.ports.built_in import BUILT_IN
+from conformance.ports.contract import Port, hooks_of
+from conformance.ports.declaration import Declaration
 
 
 class _FunctionPort(Port):
     def __init__(self, function: Callable[..., Any]) -> None:
         vars(self)["build"] = function
+        for name in ("axes", "checks", "offers"):
+            setattr(self, name, getattr(function, name, getattr(Port, name)))
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that the judge knows of a port. `hooks` are the methods that it overrides."""
+
+    declared: Declaration
+    hooks: frozenset[str]
+    own_checks: dict[str, str]
+    needs_shared_files: bool
+    bookkeeping: tuple[str, ...]
+
+
+def describe_port(spec: PortSpec) -> Description:
+    port = load_port(spec)
+    try:
+        declared = Declaration.of(port.axes, port.checks, port.offers)
+    except ValueError as error:
+        raise Failure("structure", spec.as_typed, (), str(error)) from None
+    hooks = hooks_of(port)
+    needs_shared_files = port.needs_shared_files or "from_checkpoint" in hooks
+    return Description(declared, hooks, dict(port.own_checks), needs_shared_files, tuple(port.bookkeeping))
 
 
 @functools.cache
 def load_port(spec: PortSpec) -> Port:
-    if spec.target == LIBRARY_PORT:
-        return LibraryPort(spec.recipe)
-    if spec.target == GENERATED_PORT:
-        return load_object(_GENERATED)(spec.recipe)
-    found = load_object(_TRANSFORMERS if spec.target == TRANSFORMERS_PORT else spec.target)
+    if built_in := BUILT_IN.get(spec.target):
+        kind = load_object(built_in.target)
+        return kind(spec.recipe) if built_in.takes_a_recipe else kind()
+    found = load_object(spec.target)
     if isinstance(found, type) and issubclass(found, Port):
         return found()
     if isinstance(found, Port):

@@ -5,7 +5,7 @@ import signal
 import time
 import traceback
 
-from conformance.findings import Failure, name_ranks
+from conformance.findings import Failure, RankDied, RankRaised, name_ranks
 from conformance.ranks.frames import is_torchs_or_pythons
 from conformance.ranks.journal import Disagreement, read_journal
 from conformance.ranks.worker import Died, Raised, Reply, Worker, is_harness_file
@@ -21,15 +21,7 @@ def explain_errors(
     raised = {rank: reply for rank, reply in replies.items() if isinstance(reply, Raised)}
     mismatch = disagreement if disagreement and disagreement.certain else None
     if dead:  # the others' exceptions are about the broken connection
-        stacks = {rank: _dumped_stack(workers[rank]) for rank in dead}
-        lines = [f"rank {rank} {reply.how}{_at(stacks[rank])}" for rank, reply in dead.items()]
-        if mismatch:
-            return Failure("crash", mismatch.where, mismatch.ranks, "\n".join([mismatch.message, *lines]))
-        last = read_journal(workers[min(dead)])[-1:]
-        lines += [f"its last collective: {call}" for call in last]
-        where = _innermost(stacks[min(dead)]) or name_ranks(dead)
-        died_in_it = last and last[0].caller == where
-        return Failure("crash", (died_in_it and last[0].place.name) or where, dead, "\n".join(lines))
+        return _explain_deaths(workers, dead, mismatch)
     first = min(raised.values(), key=lambda reply: (reply.verdict is not None, reply.at))
     if first.verdict:
         return first.verdict
@@ -39,8 +31,26 @@ def explain_errors(
     if first.place.name:
         lines.insert(1, str(first.place).strip())
     if mismatch:
-        return Failure("crash", mismatch.where, ranks, "\n".join([*lines, mismatch.message]))
-    return Failure("crash", first.place.name or _innermost(frames), ranks, "\n".join(lines))
+        failure = RankRaised("crash", mismatch.where, ranks, "\n".join([*lines, mismatch.message]))
+    else:
+        failure = RankRaised("crash", first.place.name or _innermost(frames), ranks, "\n".join(lines))
+    failure.error_types = first.error_types
+    return failure
+
+
+def _explain_deaths(workers: list[Worker], dead: dict[int, Died], mismatch: Disagreement | None) -> Failure:
+    stacks = {rank: _dumped_stack(workers[rank]) for rank in dead}
+    lines = [f"rank {rank} {reply.how}{_at(stacks[rank])}" for rank, reply in dead.items()]
+    if mismatch:
+        failure = RankDied("crash", mismatch.where, mismatch.ranks, "\n".join([mismatch.message, *lines]))
+    else:
+        last = read_journal(workers[min(dead)])[-1:]
+        lines += [f"its last collective: {call}" for call in last]
+        where = _innermost(stacks[min(dead)]) or name_ranks(dead)
+        died_in_it = last and last[0].caller == where
+        failure = RankDied("crash", (died_in_it and last[0].place.name) or where, dead, "\n".join(lines))
+    failure.signals = tuple(reply.signal for reply in dead.values())
+    return failure
 
 
 def explain_hang(

@@ -55,6 +55,7 @@ class Raised:
     frames: traceback.StackSummary
     verdict: Failure | Refusal | Skip | None
     place: current_module.Place
+    error_types: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Died:
 
     how: str
     overran: bool = False
+    signal: int = 0
 
 
 Reply = Returned | Raised | Died
@@ -141,7 +143,7 @@ class Worker:
             return Died(f"exited with code {code}")
         # Most real-time signals have no name.
         names = {each.value: each.name for each in signal.Signals}
-        return Died(f"was ended by {names.get(-code, f'signal {-code}')}")
+        return Died(f"was ended by {names.get(-code, f'signal {-code}')}", signal=-code)
 
 
 def encode_request(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
@@ -177,7 +179,8 @@ def _answer(request: bytes) -> bytes:
                 for at in traceback.extract_tb(error.__traceback__)
             ]
         )
-        return pickle.dumps(Raised(raised_at, summary, frames, verdict, current_module.current()))
+        types = tuple(kind.__name__ for kind in type(error).__mro__)
+        return pickle.dumps(Raised(raised_at, summary, frames, verdict, current_module.current(), types))
 
 
 def serve(connection_fd: int, files: WorkerFiles) -> None:

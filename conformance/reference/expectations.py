@@ -14,7 +14,7 @@ from conformance.families.copying import Copier
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.families.weights import cast_weights, draw, seeded, weights_of
-from conformance.findings import Failure
+from conformance.findings import THE_REFERENCE, Failure
 from conformance.reference.routing import Routing
 
 Key = TypeVar("Key")
@@ -66,7 +66,7 @@ def expect(
     for key, tensor in expected.items():
         if must_be_finite and math.isinf(tensor.bound):  # under which anything would pass
             message = f"the reference itself gives NaN or infinity for {key}"
-            raise Failure("crash", "the reference", (), message)
+            raise Failure("crash", THE_REFERENCE, (), message)
     return Expectations(expected, routing)
 
 

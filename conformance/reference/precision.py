@@ -1,28 +1,15 @@
 """Whether a reference can be judged against, and in which dtype."""
 
 import functools
-import re
 from dataclasses import replace
 
 import torch
 
-from conformance.compare.bounds import NOT_FINITE
 from conformance.families.batches import batch_names
 from conformance.families.subject import Subject
-from conformance.findings import Finding, Skip
+from conformance.findings import Skip
 from conformance.reference.expectations import exact_reference
 from conformance.worker.rows import Rows
-
-
-def may_be_about_float64(finding: Finding | None) -> bool:
-    """A port's eager attention gives NaN there, and its float32 constants raise. A real fault comes again."""
-    if finding and finding.kind == "crash":
-        return bool(
-            re.search(
-                r" raised .*\b(nan|double|float64)\b", finding.message.partition("\n")[0], re.IGNORECASE
-            )
-        )
-    return bool(finding and NOT_FINITE in finding.message)
 
 
 def in_float32(subject: Subject) -> Subject:

@@ -5,15 +5,16 @@ more than rounding. That would fail a right port, or widen the bounds until a wr
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
 
-_topk = torch.topk
+_TOPK = {torch.topk, Tensor.topk}
+_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Scores count as the reference's within this many roundings of the row's largest.
 _ROUNDINGS = 32
 # Stands for -inf and each dtype's lowest number, so that only rows with the same mask are near each other.
@@ -27,14 +28,14 @@ class Routing:
 
     choices: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
+    def recording(self) -> contextlib.AbstractContextManager[object]:
         def note(scores: Tensor, chosen: Tensor) -> Tensor:
             self.choices.setdefault((scores.shape[1], chosen.shape[1]), []).append((scores, chosen.clone()))
             return chosen
 
-        return _choosing_with(note)
+        return _ChoosingWith(note)
 
-    def following(self, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+    def following(self, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
         """For a run that rounds to `dtype`. Scores that are not the reference's keep their own choice."""
         known = {
             key: [torch.cat(part) for part in zip(*calls, strict=True)] for key, calls in self.choices.items()
@@ -43,28 +44,50 @@ class Routing:
         def follow(scores: Tensor, chosen: Tensor) -> Tensor:
             if (key := (scores.shape[1], chosen.shape[1])) not in known:
                 return chosen
-            peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1, keepdim=True)
-            reach = _ROUNDINGS * torch.finfo(dtype).eps * peak
-            if (scores.sort().values.diff() > 2 * reach).all():  # no tie, so spare the search
+            if not _has_a_tie(scores, key[1], 2 * (reach := _reach(scores, dtype))):  # so spare the search
                 return chosen
             exact_scores, exact_choices = (each.to(scores.device) for each in known[key])
             gap, nearest = torch.cdist(scores, exact_scores, p=torch.inf).min(1)
             return torch.where(gap[:, None] <= reach, exact_choices[nearest], chosen)
 
-        return _choosing_with(follow) if known else contextlib.nullcontext()
+        # Only scores within reach of the reference's are changed, and those choose alike unless these tie.
+        may_differ = any(
+            _has_a_tie(scores, key[1], 2 * _reach(scores, dtype)) for key, (scores, _) in known.items()
+        )
+        return _ChoosingWith(follow) if may_differ else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def _choosing_with(choose: Choose) -> Iterator[None]:
-    def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, *args: Any, **kwargs: Any) -> Any:
-        result = _topk(input, k, dim, largest, *args, **kwargs)
+class _ChoosingWith(TorchFunctionMode):
+    """Within the block, and on this thread only, `choose` may change what `topk` picks."""
+
+    def __init__(self, choose: Choose) -> None:
+        super().__init__()
+        self._choose = choose
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BACKWARD:  # activation checkpointing routes again in there
+            with self:
+                return redispatch_function(func, types, args, kwargs or {})
+        result = func(*args, **kwargs or {})
+        return self._changed(result, *args, **kwargs or {}) if func in _TOPK else result
+
+    def _changed(
+        self, result: Any, input: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any, **__: Any
+    ) -> Any:
         if type(input) is not Tensor or not (
             largest and result.indices.numel() and dim in (-1, input.ndim - 1)
         ):
             return result
         scores = input.detach().reshape(-1, input.shape[-1]).double().nan_to_num(0, 0).clamp(min=_MASKED)
-        chosen = choose(scores, result.indices.reshape(-1, k)).view_as(result.indices)
+        chosen = self._choose(scores, result.indices.reshape(-1, k)).view_as(result.indices)
         return result if chosen.equal(result.indices) else type(result)((input.gather(-1, chosen), chosen))
 
-    with patch.object(torch, "topk", topk), patch.object(Tensor, "topk", topk):
-        yield
+
+def _reach(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    peak = scores.masked_fill(scores == _MASKED, 0).abs().amax(1, keepdim=True)
+    return _ROUNDINGS * torch.finfo(dtype).eps * peak
+
+
+def _has_a_tie(scores: Tensor, choices: int, distance: Tensor) -> bool:
+    """Among the chosen scores and the best of the others."""
+    return bool((scores.sort().values[:, -choices - 1 :].diff() <= distance).any())

@@ -6,7 +6,8 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from conformance.plan.cases import CHECKS
+from conformance.checks import CHECKS
+from conformance.report.causes import Cause, causes_of
 from conformance.report.error_plot import error_plot
 from conformance.report.markup import folded, table, tag
 from conformance.report.matrix import Record, by_row_and_mesh, in_order, tally
@@ -22,8 +23,8 @@ TITLE = "Conformance report"
 
 
 def render(report: dict[str, Any]) -> str:
-    failed = [case for case in report["cases"] if case["finding"]]
-    anchors = {case["id"]: f"failure-{number}" for number, case in enumerate(failed)}
+    causes = causes_of(report["cases"])
+    anchors = {case["id"]: f"failure-{number}" for number, cause in enumerate(causes) for case in cause.cases}
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -35,7 +36,7 @@ def render(report: dict[str, Any]) -> str:
     sections = {
         "Cases": _matrix(report["cases"], anchors),
         "Failures": (
-            _failure(case, anchors[case["id"]], at < _FAILURES_OPEN) for at, case in enumerate(failed)
+            _failure(cause, f"failure-{at}", at < _FAILURES_OPEN) for at, cause in enumerate(causes)
         ),
         "Not judged": _remarks(report["cases"]),
         "Weights on the ranks": _pictures(report["shards"], shard_picture, _SHARD_KEY),
@@ -57,6 +58,9 @@ def _heading(report: dict[str, Any]) -> Iterator[Element]:
     if ranks := report["torchrun"]:
         setting.append("torchrun: {world_size} ranks on {nodes} nodes, {device}, {backend}".format(**ranks))
     yield tag("p", " · ".join(setting), class_="quiet")
+    if run := report.get("run"):
+        yield tag("p", f"{run['started']} · {run['dtype']} · seed {run['seed']}", class_="quiet")
+        yield tag("pre", run["command"], class_="quiet")
     if not report["complete"]:
         yield tag("p", "Incomplete: the run had not reached its end when this was written.", class_="alert")
     for problem in report["problems"]:
@@ -89,14 +93,21 @@ def _cell(cases: list[Record], anchors: dict[str, str]) -> Element:
     return cell
 
 
-def _failure(case: Record, anchor: str, is_open: bool) -> Element:
+def _failure(cause: Cause, anchor: str, is_open: bool) -> Element:
+    case, others = cause.cases[0], cause.others()
     finding = case["finding"]
     # The anchor is inside, so that following a link unfolds it.
     content = [tag("pre", finding["message"], id=anchor)]
     if finding["readings"]:
         content.append(error_plot(finding["readings"], finding["where"]))
     content.append(tag("pre", finding["rerun"], class_="quiet"))
-    return folded(f"{case['id']}: {finding['kind']} at {finding['where']}", content, is_open=is_open)
+    title = f"{case['id']}: {finding['kind']} at {finding['where']}"
+    if others:
+        title += f", and {len(cause.cases) - 1} more cases"
+        content.append(folded("The cases that share this cause", tag("pre", "\n".join(others)), is_open=True))
+    if output := case.get("output"):
+        content.append(folded("What the ranks printed", tag("pre", output), is_open=False))
+    return folded(title, content, is_open=is_open)
 
 
 def _remarks(cases: list[Record]) -> Iterator[Element]:

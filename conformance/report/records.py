@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from conformance.families.subject import Variant
 from conformance.findings import Finding, Outcome, Reading
 from conformance.plan.cases import Case
 from conformance.ranks.cluster import Cluster
@@ -20,30 +21,36 @@ SCHEMA = 1
 _READINGS_KEPT = 150
 
 
-def case_record(case: Case, outcome: Outcome, seconds: float, rerun: str) -> dict[str, Any]:
+def case_record(
+    case: Case, outcome: Outcome, seconds: float, rerun: str, narrowed: Case | None = None
+) -> dict[str, Any]:
+    """`narrowed` is the model that the finding is of."""
     finding = outcome.finding
     return {
         "id": case.id,
         "family": case.subject.family.name,
         "variant": case.subject.variant.name,
+        "conditions": list(case.subject.variant.conditions),
         "port": encodable(case.port.as_typed),
         "mesh": case.mesh.as_typed,
         "check": case.check,
         "seconds": round(seconds, 3),
         "status": outcome.status,
-        "finding": finding and _finding_record(finding, rerun),
+        "finding": finding and _finding_record(finding, rerun, (narrowed or case).subject.variant),
         "reason": outcome.reason,
         "notes": outcome.notes,
+        "output": encodable(outcome.output) if finding else "",
         "known_failure_lines": [],
     }
 
 
-def _finding_record(finding: Finding, rerun: str) -> dict[str, Any]:
+def _finding_record(finding: Finding, rerun: str, variant: Variant) -> dict[str, Any]:
     readings = [
         {"name": each.name, "error": _rounded(each.error), "bound": _rounded(each.bound)}
         for each in _thinned(finding.readings, finding.where)
     ]
-    return {**vars(finding), "ranks": list(finding.ranks), "readings": readings, "rerun": rerun}
+    model = {"variant": variant.name, "conditions": list(variant.conditions)}
+    return {**vars(finding), "ranks": list(finding.ranks), "readings": readings, **model, "rerun": rerun}
 
 
 def _thinned(readings: Sequence[Reading], where: str) -> list[Reading]:
@@ -73,6 +80,7 @@ def write_report(
     records: list[dict[str, Any]],
     *,
     complete: bool,
+    run: dict[str, Any] | None = None,
     stale: Sequence[str] = (),
     problems: Sequence[str] = (),
     gallery: Gallery | None = None,
@@ -82,6 +90,7 @@ def write_report(
     report = {
         "schema": SCHEMA,
         "versions": {name: version(name) for name in ("torch", "transformers", "hyper-parallel")},
+        "run": run,
         "complete": complete,
         "stale_known_failures": list(stale),
         "problems": list(problems),

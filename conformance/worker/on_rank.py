@@ -15,9 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from conformance.families.reference import build_reference
 from conformance.findings import Failure
-from conformance.plan.cases import Case, PortSpec
+from conformance.plan.cases import Case
 from conformance.ports.contract import Port, hooks_of
-from conformance.ports.hyper_parallel.port import LibraryPort
 from conformance.ports.loading import call_builder, load_port
 from conformance.ranks import current_module, group
 from conformance.reference.routing import Routing
@@ -32,6 +31,7 @@ class Built:
     model: nn.Module
     names: Names
     is_offered: bool = False
+    checks_run: tuple[str, ...] = ()
 
     @property
     def shard(self) -> int:
@@ -45,24 +45,22 @@ def built() -> Built:
     return _built[0]
 
 
-def describe_port(spec: PortSpec) -> tuple[bool, frozenset[str]]:
-    """Imports the port. Whether it is the library, and the methods that it overrides."""
-    port = load_port(spec)
-    return isinstance(port, LibraryPort), hooks_of(port)
-
-
-def build(case: Case) -> None:
+def build(case: Case) -> tuple[str, ...]:
+    """Returns the checks that have run on the port, if it is the one that the last check offered."""
     if _built and built().is_offered and replace(built().case, check=case.check) == case:
         _built[0] = replace(built(), case=case, is_offered=False)
-        return
+        return built().checks_run
     forget()
     _built.append(port_of(case, build_reference(case.subject)))
     current_module.take_from(ModuleWatch(built().names).current)
+    return ()
 
 
-def offer() -> None:
-    """The next check may take this port, which must never have run: a fault may lie in its first call."""
-    built().is_offered = True
+def offer(has_run: bool) -> None:
+    """The cell's next check may take this port."""
+    _built[0] = replace(built(), is_offered=True)
+    if has_run:
+        built().checks_run += (built().case.check,)
 
 
 def forget() -> None:
@@ -103,7 +101,7 @@ def shared_folder() -> Iterator[Path]:
         dist.barrier()
 
 
-def following(routing: Routing | None) -> contextlib.AbstractContextManager[None]:
+def following(routing: Routing | None) -> contextlib.AbstractContextManager[object]:
     """In float64 a right port meets no near-tie, and runs as it is."""
     dtype = getattr(torch, built().case.subject.dtype)
     return contextlib.nullcontext() if dtype == torch.float64 or routing is None else routing.following(dtype)

@@ -40,7 +40,9 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def _refuse_replaced_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Some other model may share them, and then gives them gradients."""
-    replaced = [each for each in _weights_of(optimizer) if _REPLACED in vars(each) and each.requires_grad]
+    replaced = [
+        each for each in _weights_of(optimizer) if getattr(each, _REPLACED, False) and each.requires_grad
+    ]
     if replaced and all(each.grad is None for each in replaced):
         raise RuntimeError(
             "the optimizer holds parameters that parallelize has replaced, so it would train nothing; "

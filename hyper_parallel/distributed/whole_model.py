@@ -10,7 +10,6 @@ import transformers
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.agreement import Claim, agree
-from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
 from hyper_parallel.distributed.decoding_mode import decoding
 from hyper_parallel.distributed.shared_rng import shared_random_state
 from hyper_parallel.distributed.state import state_of
@@ -21,7 +20,7 @@ _INITIALISERS = ("to_empty", "init_weights", "initialize_weights", "_init_weight
 
 
 def make_methods_collective(model: nn.Module) -> None:
-    methods: dict[str, Callable[..., Any]] = {"generate": _generate, "save_pretrained": _save_pretrained}
+    methods: dict[str, Callable[..., Any]] = {"generate": _generate}
     if (state := state_of(model)) and state.topology.mesh.size() > 1:
         methods |= {
             "tie_weights": _keep_ties,
@@ -116,8 +115,3 @@ def _refuse_to_initialise(method: str, model: nn.Module, *args: Any, **kwargs: A
         f"{method} can't initialise a split model: shards would be equal, or replicas unequal; "
         "initialise the model before parallelize"
     )
-
-
-def _save_pretrained(model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-    """Under transformers' name for the folder."""
-    save_pretrained(model, save_directory, *args, **kwargs)

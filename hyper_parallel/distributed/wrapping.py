@@ -16,20 +16,20 @@ Forward = Callable[..., Any]
 COMPUTES_OTHERWISE = "_hyper_parallel_computes_otherwise"
 
 
-class Wrapped(functools.partial[Any]):
+class _Wrapped(functools.partial[Any]):
     """A `forward` of ours."""
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward) -> None:
     """`wrapper(forward, *args, **kwargs)` runs inside all hooks, also those that are added later."""
     keep_kernels_off(module)
-    wrapped = Wrapped(wrapper, module.forward)
+    wrapped = _Wrapped(wrapper, module.forward)
     vars(wrapped)["__wrapped__"] = module.forward  # `generate` reads the signature
     vars(module)["forward"] = wrapped
 
 
 def installed_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
-    return {module: module.forward for module in model.modules() if isinstance(module.forward, Wrapped)}
+    return {module: module.forward for module in model.modules() if isinstance(module.forward, _Wrapped)}
 
 
 def still_runs(forward: Forward, module: nn.Module) -> bool:

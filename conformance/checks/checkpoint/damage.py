@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from conformance.checks.checkpoint import halving
-from conformance.findings import Failure, name_ranks
+from conformance.findings import Failure, RankDied, name_ranks
 from conformance.judge.trial import Trial
 
 
@@ -50,7 +50,7 @@ def judge_kill(trial: Trial, folder: Path) -> None:
     try:
         trial.pool.run(_save_until_killed, folder, file.stat().st_size // 2)
     except Failure as failure:
-        if signal.SIGXFSZ.name not in str(failure):
+        if not isinstance(failure, RankDied) or signal.SIGXFSZ not in failure.signals:
             with halving.explained("while saving over a checkpoint, with a limit on the files' size"):
                 raise
     else:

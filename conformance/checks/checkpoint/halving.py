@@ -7,7 +7,7 @@ only if the momentum is right. None needs a forward pass or a shard map.
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -108,5 +108,5 @@ def explained(when: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        found = failure.finding
-        raise Failure(found.kind, found.where, found.ranks, f"{found.message}\n{when}") from None
+        failure.finding = replace(failure.finding, message=f"{failure.finding.message}\n{when}")
+        raise

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from conformance.checks.checkpoint import folders, halving
+from conformance.families.reference import build_reference
 from conformance.findings import Failure, Refusal, name_ranks
 from conformance.judge import shard_maps
 from conformance.judge.trial import Trial
@@ -26,7 +27,7 @@ def judge(trial: Trial) -> None:
         trial.notes.append("the bytes that a rank reads are counted only for a small config, on Linux")
         return
     held = shard_maps.build_and_map(trial)
-    reference: Any = held.reference
+    reference: Any = build_reference(trial.case.subject)
     wide = torch.promote_types(reference.dtype, torch.float32)
     narrow = torch.float32 if wide == torch.float64 else torch.bfloat16
     try:

@@ -5,9 +5,9 @@ import re
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from conformance.plan.cases import LIBRARY_PORT
 from conformance.plugin import options
 from conformance.plugin.settings.request import Request
+from conformance.ports.built_in import LIBRARY_PORT
 from conformance.report.coverage_table import CoveragePlan, read_lines
 
 

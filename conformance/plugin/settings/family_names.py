@@ -7,8 +7,9 @@ from conformance.families.subject import EVERY_RULE, Family
 from conformance.judge.process import JudgeProcess
 from conformance.plugin import options
 from conformance.plugin.settings.listed_types import refuse_if_unlisted
-from conformance.plugin.settings.names import find_name, one_of
+from conformance.plugin.settings.names import one_of
 from conformance.plugin.settings.request import Request
+from conformance.text import find_name
 
 # The group of all model types for which transformers has a tensor-parallel plan.
 TP_PLAN_GROUP = "tp_plan"

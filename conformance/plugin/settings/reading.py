@@ -15,11 +15,15 @@ import pytest
 from conformance.baselines.known_failures import KnownFailure, read_known_failures
 from conformance.baselines.passing import PassingList, read_ids
 from conformance.baselines.spellings import Speller, port_spellings
-from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Variant
+from conformance.baselines.stored_cases import Stored, with_stored_cases
+from conformance.checks import CHECKS
+from conformance.families.subject import EVERY_RULE, Family
 from conformance.judge.process import JudgeFailed, JudgeProcess
-from conformance.plan.cases import CHECKS, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT, PortSpec
+from conformance.plan.cases import Case, PortSpec
+from conformance.plan.conditions import find_variant, named_models
 from conformance.plan.limits import Limits
-from conformance.plan.meshes import Mesh, parse_mesh
+from conformance.plan.meshes import parse_mesh
+from conformance.plan.selection import Selection, select_cases
 from conformance.plugin import options
 from conformance.plugin.options import Option
 from conformance.plugin.settings.checkpoints import find_checkpoint
@@ -27,7 +31,9 @@ from conformance.plugin.settings.coverage_options import read_coverage_plan
 from conformance.plugin.settings.family_names import named_families
 from conformance.plugin.settings.names import one_of
 from conformance.plugin.settings.request import Request
+from conformance.ports.built_in import BUILT_IN, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT
 from conformance.report.coverage_table import CoveragePlan
+from conformance.text import encodable
 
 Value = TypeVar("Value")
 
@@ -35,22 +41,7 @@ _AS_GOOD_AS_NO_LIMIT = 1e12
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Empty `meshes`, `checks` and `variants` leave the choice to the family."""
-
-    families: list[Family]
-    ports: list[PortSpec]
-    meshes: list[Mesh]
-    checks: list[str]
-    variants: list[str]
-    overrides: Fields
-    checkpoint: str | None
-    level: str
-    dtype: str
-    seed: int
-    timeout: float
-    limits: Limits
-    rules: str
+class Settings(Selection):
     strict: bool
     snapshots: Path | None
     known_failures: list[KnownFailure]
@@ -58,18 +49,41 @@ class Settings:
     passing: PassingList | None
     updates_passing: bool
     coverage: CoveragePlan | None
+    model_as_typed: str | None
 
-    def subject(self, family: Family, variant: Variant) -> Subject:
-        return Subject(family, variant, self.overrides, self.checkpoint, self.dtype, self.seed)
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.passing, self.known_failures, self.snapshots, self.model_as_typed)
+
+    def cases(self) -> list[Case]:
+        if not (planned := select_cases(self)):
+            raise pytest.UsageError(
+                "no case is left: these checks apply to none of these families, or the port has no axis "
+                "for them; see --hp-list"
+            )
+        return with_stored_cases(planned, self, self.stored)
 
 
 def read_settings(request: Request, judge: JudgeProcess) -> Settings:
     try:
         settings = _read(request, judge)
         _try_out(request, settings, judge)
+        return replace(
+            settings,
+            ports=[
+                with_declaration(port, settings.limits, settings.timeout, judge) for port in settings.ports
+            ],
+        )
     except JudgeFailed as failed:
         raise pytest.UsageError(f"{failed}\n{failed.output}") from None
-    return settings
+
+
+def with_declaration(port: PortSpec, limits: Limits, timeout: float, judge: JudgeProcess) -> PortSpec:
+    if built_in := BUILT_IN.get(port.target):
+        return replace(port, declared=built_in.declared)
+    if isinstance(declared := judge.declaration_of(port, limits, timeout), str):
+        raise options.PORT.error(encodable(port.as_typed), f"the port can't be loaded: {encodable(declared)}")
+    return replace(port, declared=declared)
 
 
 def _read(request: Request, judge: JudgeProcess) -> Settings:
@@ -80,7 +94,7 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
     listed = _passing(request)
     # Those from which a stored file may have named a port.
     folders = [request.folder, request.defaults_folder.resolve(), *([listed[0].parent] if listed else [])]
-    ports = [_port(request, text) for text in request.values(options.PORT) or [LIBRARY_PORT]]
+    ports = [read_port(request, text) for text in request.values(options.PORT) or [LIBRARY_PORT]]
     ports = [replace(port, spellings=port_spellings(port.target, folders)) for port in ports]
     settings = Settings(
         families=[],
@@ -103,14 +117,14 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         passing=None,
         updates_passing=request.updates_passing,
         coverage=read_coverage_plan(request),
+        model_as_typed=request.value(options.MODEL),
     )
     judge.keep_to(settings.limits)
     # The families come last, since they may have to wait for torch.
     checkpoint, families = _checkpoint_and_families(request, judge)
-    known = dict.fromkeys(variant.name for family in families for variant in family.variants)
     for text in (text for family in families for text in family.meshes):
         _parsed(options.MESH, text, parse_mesh)
-    variants = [one_of(options.VARIANT, name, known) for name in request.names(options.VARIANT)]
+    variants = [_variant(name, families) for name in request.names(options.VARIANT)]
     speller = Speller(families, settings.ports)
     return replace(
         settings,
@@ -122,6 +136,17 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
     )
 
 
+def _variant(typed: str, families: list[Family]) -> str:
+    if any(find_variant(family, typed) for family in families):
+        return typed
+    known = dict.fromkeys(
+        each.name for family in families for each in (*family.variants, *named_models(family).values())
+    )
+    if "+" in typed:
+        raise options.VARIANT.error(typed, "no family has all these conditions, or they exclude one another")
+    return one_of(options.VARIANT, typed, known)
+
+
 def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
     """The user's recipe, checkpoint, config fields and builders: only torch can tell whether they work."""
     recipes = [port.recipe for port in settings.ports if port.recipe]
@@ -131,7 +156,7 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
             f"only the {LIBRARY_PORT} port takes a recipe, and {GENERATED_PORT}",
         )
     for recipe in recipes:
-        if problem := judge.ask("conformance.judge.queries:recipe_problem", recipe):
+        if problem := judge.ask("conformance.ports.hyper_parallel.tools:recipe_problem", recipe):
             raise options.RECIPE.error(request.values(options.RECIPE)[-1], " ".join(problem.split()))
     for family in settings.families:
         is_changed = (
@@ -246,13 +271,13 @@ def _folder(request: Request, option: Option) -> Path | None:
     return folder
 
 
-def _port(request: Request, text: str) -> PortSpec:
-    if text in (LIBRARY_PORT, GENERATED_PORT):
+def read_port(request: Request, text: str) -> PortSpec:
+    if text in BUILT_IN and BUILT_IN[text].takes_a_recipe:
         recipe = request.value(options.RECIPE)
         if recipe is not None and not request.path(options.RECIPE, recipe).is_file():
             raise options.RECIPE.error(recipe, "there is no such file")
         return PortSpec(text, text, str(request.path(options.RECIPE, recipe)) if recipe else None)
-    if text == TRANSFORMERS_PORT:
+    if text in BUILT_IN:
         return PortSpec(text, text)
     source, _, name = text.rpartition(":")
     if not source or not name:

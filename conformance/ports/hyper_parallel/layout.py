@@ -6,9 +6,9 @@ from typing import Any
 
 from conformance.families.reference import has_experts
 from conformance.families.subject import EVERY_RULE
-from conformance.findings import Failure, Skip
+from conformance.findings import Failure
 from conformance.judge.trial import Trial
-from conformance.plan.cases import LIBRARY_PORT
+from conformance.ports.built_in import LIBRARY_PORT
 from conformance.ports.hyper_parallel.layout_oracle import family
 from conformance.ports.hyper_parallel.layout_oracle.examples import Op
 from conformance.ports.hyper_parallel.layout_oracle.judging import OpReport, Oracle
@@ -20,8 +20,6 @@ _reports: dict[tuple[Any, ...], OpReport] = {}
 
 
 def run(trial: Trial) -> Any:
-    if not trial.port_is_library:
-        raise Skip("layout judges the rules of hyper_parallel, which this port does not use")
     case = trial.case
     natively = case.rules != LIBRARY_PORT
     wanted = None
@@ -35,10 +33,9 @@ def run(trial: Trial) -> Any:
     # A port's own ops are in no reference, and it gave their samples to have them judged.
     ops = [op for op in oracle.ops if wanted is None or op.name in wanted or op.is_own]
     reports = _judge(trial, oracle, ops, natively)
-    new = {call for report in reports for call in report.unrecorded}
     facts = {
-        "verdicts": {call: row for each in reports for call, row in each.verdicts.items() if call not in new},
-        "needless": {call: row for each in reports for call, row in each.needless.items() if call not in new},
+        "verdicts": {call: row for each in reports for call, row in each.verdicts.items()},
+        "needless": {call: row for each in reports for call, row in each.needless.items()},
         "unjudged": oracle.unjudged,
     }
     own_first = sorted(zip(ops, reports, strict=True), key=lambda pair: not pair[0].is_own)

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 import hyper_parallel
 from conformance.findings import Failure
-from conformance.ports.contract import Port
+from conformance.ports.contract import Port, prefix_length
+from conformance.ports.declaration import OFFERS
 from hyper_parallel.infer import prefill
 
 
@@ -24,6 +25,10 @@ class LibraryPort(Port):
     """
 
     rule_samples: Mapping[Callable[..., Any], Callable[..., Any]] = MappingProxyType({})
+    offers = OFFERS
+    own_checks = MappingProxyType(
+        {"layout": f"{__package__}.layout:run", "encoder": f"{__package__}.encoder_plan:judge_planner"}
+    )
 
     def __init__(self, recipe: str | None = None) -> None:
         self._recipe = recipe
@@ -75,11 +80,6 @@ class LibraryPort(Port):
 
     def generate_sharded_after_a_whole_prefix(self, model: nn.Module, **arguments: Any) -> Any:
         return _after_a_prefix(model, arguments, sharded_prefix=False, sharded=True)
-
-
-def prefix_length(arguments: Mapping[str, Any]) -> int:
-    """All images lie in the prefix, and the shortest text prompt lies wholly after it."""
-    return arguments["input_ids"].shape[1] - (1 if "pixel_values" in arguments else 3)
 
 
 def _generate(model: nn.Module, arguments: Mapping[str, Any], **settings: Any) -> Any:

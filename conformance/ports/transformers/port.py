@@ -3,9 +3,9 @@
 import copy
 import functools
 import os
-import re
 import shutil
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,11 +22,13 @@ from conformance.families.weights import weights_of
 from conformance.ports.contract import Port
 
 _SIZE_ARGUMENTS = {"dp": "dp_replicate_size", "fsdp": "fsdp_size", "tp": "tp_size"}
-# transformers refuses with a ValueError, and some of its bugs raise one too.
-_DELIBERATE = re.compile(r"has no `(tp|ep|fsdp)_plan`|Cannot evenly shard \d+ experts")
+# transformers refuses with a ValueError in these functions. Some of its bugs raise one elsewhere.
+_REFUSING = ("_resolve_parallel_plans", "shard_param")
 
 
 class TransformersPort(Port):
+    needs_shared_files = True
+
     def build(self, model: nn.Module, mesh: DeviceMesh, ep: int = 1) -> nn.Module:
         distributed_config = _distributed_config(mesh, ep)
         if not is_accelerate_available():
@@ -37,7 +39,7 @@ class TransformersPort(Port):
             try:
                 return _load(model, folder, distributed_config)
             except ValueError as error:
-                if _DELIBERATE.search(str(error)):
+                if traceback.extract_tb(error.__traceback__)[-1].name in _REFUSING:
                     raise NotImplementedError(str(error)) from error
                 raise
 

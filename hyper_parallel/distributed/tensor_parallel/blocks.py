@@ -147,7 +147,10 @@ def part_of(block: nn.Module, name: str, kind: type[Kind]) -> Kind:
         raise ValueError(f"it has no part {name!r}, only {', '.join(filter(None, parts))}")
     part = parts[name]
     if not isinstance(part, kind):
-        raise ValueError(f"{name or 'it'} is a {type(part).__name__}, not a {kind.__name__}")
+        found = type(part).__name__
+        if found == kind.__name__:  # such as an adapter's layer
+            found = f"{type(part).__module__}.{found}"
+        raise ValueError(f"{name or 'it'} is a {found}, not a {kind.__name__}")
     return part
 
 

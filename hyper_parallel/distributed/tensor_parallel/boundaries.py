@@ -20,7 +20,6 @@ from hyper_parallel.core.cuts import chunk_sizes, padded
 from hyper_parallel.distributed.wrapping import (
     COMPUTES_OTHERWISE,
     Forward,
-    Wrapped,
     as_keywords,
     wrap_forward,
 )
@@ -54,8 +53,7 @@ class EnterBlock:
             vars(module)[_WRITTEN_ENTRY] = self
             return
         # Not a hook: one that the user adds later would run after it, and get a part of its gradient.
-        # Not `wrap_forward` either: users' inventory snapshots hold the signature that this gives.
-        vars(module)["forward"] = Wrapped(self._enter, module.forward)
+        wrap_forward(module, self._enter)
 
     def _enter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.by_tokens:

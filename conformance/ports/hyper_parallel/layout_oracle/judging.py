@@ -38,14 +38,13 @@ _STALLS_OF_A_CALL = 2
 class OpReport:
     """By call: what is accepted on one axis, and what is needlessly refused. No seed changes them.
 
-    `unrecorded` are the calls that snapshots leave out. `dropped` counts examples not run after stalls.
+    `dropped` counts examples not run after stalls.
     """
 
     verdicts: dict[str, str] = field(default_factory=dict)
     needless: dict[str, str] = field(default_factory=dict)
     wrong: list[Wrong] = field(default_factory=list)
     examples: int = 0
-    unrecorded: set[str] = field(default_factory=set)
     dropped: int = 0
 
     def in_short(self) -> list[str]:
@@ -205,9 +204,6 @@ class Oracle:
             if is_needless:
                 needless[_caption(example)].append(_inputs(example))
         report.verdicts = {call: "; ".join(rows) for call, rows in accepted.items()}
-        report.unrecorded = {
-            _caption(each) for each in examples if each.tabled and not each.sample.is_recorded
-        }
         report.needless = {call: "; ".join(rows) for call, rows in needless.items()}
 
     def _where_known(self, op: Op, function: Callable[..., Result], *args: Any) -> Result:

@@ -59,7 +59,7 @@ class Sample:
         self.slots = list(_slots_in((args, kwargs)))
         self.passages: tuple[tuple[str, tuple[int, ...]], ...] = ()
         self.owner: str | None = None
-        self.has_gradients = self.has_values = self.is_recorded = True
+        self.has_gradients = self.has_values = True
         self.autocast: Any = None
 
     def lets_through(self, reductions: str, *groups: Sequence[int]) -> "Sample":
@@ -81,10 +81,6 @@ class Sample:
 
     def under_autocast(self, dtype: Any) -> "Sample":
         return self._with(autocast=dtype)
-
-    def unrecorded(self) -> "Sample":
-        """Judged like any other and left out of snapshots, so that those already stored still match."""
-        return self._with(is_recorded=False)
 
     def arguments_with(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return _filled((self.args, self.kwargs), iter(tensors))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from conformance.ports.hyper_parallel.layout_oracle.samples import Draw, Sample, SampleFunction
+from conformance.ports.hyper_parallel.layout_oracle.samples import Draw, Sample
 
 Samples = Iterator[Sample]
 
@@ -22,10 +22,6 @@ def broadcast_from(draw: Draw, labels: str) -> str:
     """With leading dimensions left out, and others of size 1."""
     kept = labels[draw.choice(range(len(labels) + 1)) :]
     return "".join(draw.choice([label, "1"]) for label in kept)
-
-
-def unrecorded(function: SampleFunction) -> SampleFunction:
-    return lambda draw: (sample.unrecorded() for sample in function(draw))
 
 
 def a_number(draw: Draw) -> float:

@@ -13,7 +13,6 @@ from conformance.ports.hyper_parallel.layout_oracle.catalogue.common import (
     Samples,
     a_number,
     broadcast_from,
-    unrecorded,
 )
 from conformance.ports.hyper_parallel.layout_oracle.samples import Draw, Sample, SampleFunction, Values
 
@@ -61,7 +60,7 @@ def _rounded_division(draw: Draw) -> Samples:
 
 def _rounding(draw: Draw, *args: Any, values: Values = "cancelling integer") -> Sample:
     """A call that casts its first tensor, and so would round the parts of a pending sum."""
-    return Sample(draw.tensor(draw.labels(), values), *args).without_gradients().unrecorded()
+    return Sample(draw.tensor(draw.labels(), values), *args).without_gradients()
 
 
 def _div(draw: Draw, stretches: bool = False) -> Samples:
@@ -76,7 +75,7 @@ def _add(draw: Draw, stretches: bool = False) -> Samples:
     yield Sample(draw.tensor("ab"), draw.tensor("b"), alpha=-3).lets_through(LINEAR, [0, 1])
     # In place, the sum is narrowed. Otherwise the integers are cast.
     wider = draw.tensor("ab", "cancelling integer" if stretches else "cancelling")
-    yield Sample(draw.tensor("ab", "float32"), wider).without_gradients().unrecorded()
+    yield Sample(draw.tensor("ab", "float32"), wider).without_gradients()
 
 
 def _reflected(draw: Draw, number: float, passes: str = "") -> Samples:
@@ -215,10 +214,10 @@ SAMPLES: dict[str, SampleFunction] = {
     "clone contiguous detach zero_ zeros_like ones_like": partial(_unary, passes=ANY),
     "to": _to,
     "type_as": _type_as,
-    "type": unrecorded(_type),
-    "cpu": unrecorded(partial(_unary, passes=ANY)),
-    "empty_like": unrecorded(partial(_undefined, function=partial(_unary, passes=ANY))),
-    "new_empty": unrecorded(partial(_undefined, function=_new)),
+    "type": _type,
+    "cpu": partial(_unary, passes=ANY),
+    "empty_like": partial(_undefined, function=partial(_unary, passes=ANY)),
+    "new_empty": partial(_undefined, function=_new),
     "copy_": partial(_binary, passes=ANY, groups=[[0, 1]], numbers=False),
     "fill_": _with_number,
     "full_like": partial(_with_number, passes=ANY),

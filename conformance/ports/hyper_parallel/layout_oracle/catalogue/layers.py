@@ -38,7 +38,7 @@ def _attention(draw: Draw) -> Samples:
         yield Sample(*tensors, enable_gqa=True)
 
     draw.fix(b=2, h=3, q=5, k=3, w=3)  # the kernel for unlike widths, in every run
-    yield Sample(*map(draw.tensor, ("bhqE", "bhKE", "bhKw"))).lets_through(LINEAR, [2]).unrecorded()
+    yield Sample(*map(draw.tensor, ("bhqE", "bhKE", "bhKw"))).lets_through(LINEAR, [2])
 
 
 def _elementwise_loss(draw: Draw) -> Samples:

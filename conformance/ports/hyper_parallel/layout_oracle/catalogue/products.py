@@ -26,7 +26,7 @@ def _linear(draw: Draw) -> Samples:
     yield Sample(x, weight, draw.tensor("o")).lets_through(LINEAR, [0], [1])
     yield Sample(x, weight).lets_through(LINEAR, [0], [1])
     factors = (draw.tensor(labels, "cancelling float32") for labels in ("ai", "oi"))
-    yield Sample(*factors).under_autocast(torch.bfloat16).without_gradients().unrecorded()
+    yield Sample(*factors).under_autocast(torch.bfloat16).without_gradients()
 
 
 def _matmul(draw: Draw) -> Samples:

@@ -35,7 +35,7 @@ def _sum(draw: Draw) -> Samples:
 def _extreme(draw: Draw, name: str) -> Samples:
     yield from _reduction(draw, splits=True, passes=name, least=1)
     yield Sample(draw.tensor("ab", draw.choice(["integer", "bool"])), 1)
-    yield Sample(draw.tensor("ab", "lone nan"), 1).lets_through(name, [0]).without_gradients().unrecorded()
+    yield Sample(draw.tensor("ab", "lone nan"), 1).lets_through(name, [0]).without_gradients()
 
 
 def _max_or_min(draw: Draw, name: str) -> Samples:
@@ -79,8 +79,8 @@ def _any_norm(draw: Draw) -> Samples:
         Sample(draw.tensor("MN"), 1),
         Sample(draw.tensor("MaN"), draw.choice([1, "fro", -1, float("inf")]), (0, 2), keepdim=True),
     ):
-        yield of_matrices.only_for("linalg").unrecorded()
-    yield Sample(draw.tensor("m"), ord=1).only_for("linalg").unrecorded()
+        yield of_matrices.only_for("linalg")
+    yield Sample(draw.tensor("m"), ord=1).only_for("linalg")
 
 
 def _along(draw: Draw, passes: str = "", **options: Any) -> Samples:

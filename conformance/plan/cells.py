@@ -1,0 +1,109 @@
+"""The quick level: the fewest cells in which every condition meets each axis that it can trouble."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from conformance.checks import CHECKS
+from conformance.families.subject import Family, Variant
+from conformance.plan.conditions import SIZES, SWITCHES, conditions_of, named_models, troubles
+from conformance.plan.default_meshes import UNEVEN_CP, Axes, crossed_meshes, own_meshes, single_axis_meshes
+from conformance.plan.meshes import Mesh
+
+_EVERYDAY = ("inventory", "forward", "backward", "generation", "step")
+# These compare the weights, the logits with and without gradients, the loss, the gradients and the cache.
+_BRIEF = ("inventory", "backward", "generation")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model on one mesh. It runs `checks`, unless the user names others."""
+
+    variant: Variant
+    mesh: Mesh
+    checks: Collection[str]
+
+
+def cells_on(family: Family, mesh: Mesh) -> list[Cell]:
+    """All conditions, on one mesh. `base` has every switch off."""
+    base, *conditions = family.variants
+    if family.reference_builder:
+        return [Cell(base, mesh, CHECKS), *(Cell(each, mesh, _EVERYDAY) for each in conditions)]
+    wanted = {each for each in conditions if troubles(each, "tp", mesh) or _troubles_any(each, mesh)}
+    switches = [model for name, model in named_models(family).items() if name.startswith(SWITCHES)]
+    rest = wanted.difference(*(conditions_of(family, model) for model in switches))
+    cells = [Cell(base, mesh, CHECKS), *(Cell(model, mesh, _EVERYDAY) for model in switches)]
+    for number, model in enumerate(_cover(family, rest, mesh)):
+        cells.append(Cell(model, mesh, (*(_BRIEF if number else _EVERYDAY), "encoder")))
+    return cells
+
+
+def default_cells(family: Family, axes: Axes) -> list[Cell]:
+    base, own = family.variants[0], own_meshes(family, axes)
+    further = single_axis_meshes(family, axes)
+    if family.reference_builder or len(family.variants) == 1:
+        return [
+            cell
+            for mesh in (*own, *further, *crossed_meshes(family, axes))
+            for cell in cells_on(family, mesh)
+        ]
+    meshes = own + further
+    cells = cells_on(family, meshes[0]) if meshes else []
+    for mesh in meshes[1:]:
+        cells += _on_a_further_mesh(family, mesh, cells)
+        if str(mesh) != UNEVEN_CP:  # the usual model, which may take a path of its own
+            cells.append(Cell(base, mesh, ("backward",)))
+    hardest = named_models(family).get(f"{SIZES}1", base)
+    return cells + [Cell(hardest, mesh, ("backward", "step")) for mesh in crossed_meshes(family, axes)]
+
+
+def meshes_for(family: Family, variant: Variant, axes: Axes) -> list[Mesh]:
+    """For a variant that the user names: the default meshes that it can trouble."""
+    own, further = own_meshes(family, axes), single_axis_meshes(family, axes)
+    if not (conditions := conditions_of(family, variant)):
+        return own + further
+    troubled = [mesh for mesh in further if any(_troubles_any(each, mesh, skip="tp") for each in conditions)]
+    return (own if variant.about_sizes else own[:1]) + troubled or further
+
+
+def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> Iterator[Cell]:
+    if str(mesh) == UNEVEN_CP:
+        yield Cell(named_models(family).get(SWITCHES, family.variants[0]), mesh, _BRIEF)
+        return
+    met = {
+        (condition, axis)
+        for cell in earlier
+        for condition in conditions_of(family, cell.variant)
+        for axis in cell.mesh.names
+        if troubles(condition, axis, cell.mesh)
+    }
+    wanted = {
+        condition
+        for condition in family.variants[1:]
+        for axis in mesh.names
+        if troubles(condition, axis, mesh) and (condition, axis) not in met
+    }
+    checks = [*_EVERYDAY, "encoder"]
+    if mesh.size("pp", "cp") > 1:  # other ranks than those of tp must sample alike
+        checks.append("sampling")
+    if mesh.size("pp", "fsdp") > 1:  # the weights are split in another way
+        checks.append("checkpoint")
+    for number, model in enumerate(_cover(family, wanted, mesh)):
+        yield Cell(model, mesh, (*_BRIEF, "encoder") if number else checks)
+
+
+def _cover(family: Family, conditions: Collection[Variant], mesh: Mesh) -> Iterator[Variant]:
+    """Each time, the model with the most conditions that are still missing."""
+    missing = {each.name for each in conditions}
+    # Among equals the first wins, so that meshes share a model, and its reference's results.
+    by_name = sorted(named_models(family).values(), key=lambda model: not model.name.startswith(SIZES))
+    models = [
+        each for each in (*by_name, *family.variants[1:]) if mesh.size("pp") > 1 or not each.only_under_pp
+    ]
+    while missing:
+        best = max(models, key=lambda model: len(missing.intersection(model.conditions)))
+        missing.difference_update(best.conditions)
+        yield best
+
+
+def _troubles_any(condition: Variant, mesh: Mesh, skip: str = "") -> bool:
+    return any(troubles(condition, axis, mesh) for axis in mesh.names if axis != skip)

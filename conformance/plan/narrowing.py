@@ -1,0 +1,155 @@
+"""A merged model must cost the user nothing: a failure is narrowed, and a refusal hides no other fault."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from conformance.families.subject import Family, Variant
+from conformance.findings import THE_REFERENCE, Outcome
+from conformance.plan.cases import Case
+from conformance.plan.conditions import conditions_of, merged, without
+
+
+@dataclass(frozen=True)
+class Result:
+    """`judged` is the model that ran. `outcome` is that of `narrowed`: as few conditions as show it."""
+
+    judged: Case
+    narrowed: Case
+    outcome: Outcome
+    is_known: bool = False
+    is_narrowed: bool = True
+
+    @property
+    def conditions(self) -> list[Variant]:
+        return conditions_of(self.narrowed.subject.family, self.narrowed.subject.variant)
+
+    @property
+    def explained(self) -> Outcome:
+        """With the conditions named, where the model had others too."""
+        outcome, names = self.outcome, ", ".join(each.name for each in self.conditions)
+        if not (self.is_narrowed and self.judged.subject.variant.merges) or outcome.status == "passed":
+            return outcome
+        if outcome.finding is None:
+            return replace(outcome, reason=f"with {names}: {outcome.reason}") if names else outcome
+        if outcome.earlier_checks:
+            line = f"it shows only on a port that has run the checks {', '.join(outcome.earlier_checks)}"
+        else:
+            line = f"the fewest conditions that show it: {names or 'none'}"
+        return replace(
+            outcome, finding=replace(outcome.finding, message=f"{outcome.finding.message}\n{line}")
+        )
+
+
+class Narrower:
+    """`is_known(case, where)` says whether the user expects that failure."""
+
+    def __init__(self, judge: Callable[[Case], Outcome], is_known: Callable[[Case, str], bool]) -> None:
+        self._judge_on_ranks, self._is_known = judge, is_known
+        self._family: Family | None = None
+        self._outcomes: dict[Case, Outcome] = {}
+        self._refused_builds: dict[Case, Outcome] = {}
+        self._suspects: list[frozenset[Variant]] = [frozenset()]
+
+    def results(self, case: Case) -> Iterator[Result]:
+        """The case's own, then those of the models that are judged in its place."""
+        family, waiting, seen = case.subject.family, [case], set()
+        if family != self._family:
+            self._family, self._outcomes, self._refused_builds, self._suspects = family, {}, {}, [frozenset()]
+        while waiting:
+            if frozenset((case := waiting.pop(0)).subject.variant.conditions) in seen:
+                continue
+            seen.add(frozenset(case.subject.variant.conditions))
+            yield (result := self._result(case))
+            if result.outcome.status == "failed" and not result.is_known:
+                return
+            if result.outcome.status != "passed" and case.subject.variant.merges:
+                # Conditions that are refused only together must each be judged beside the others.
+                rest = (without(family, case.subject.variant, [each]) for each in result.conditions)
+                waiting += [case.with_variant(variant) for variant in rest if variant.conditions]
+
+    def _result(self, case: Case) -> Result:
+        outcome = self._judge(case)
+        if outcome.status == "passed":
+            return Result(case, case, outcome)
+        narrowed = self._narrow(case, lambda other: _kind_of(other) == _kind_of(outcome))
+        if (finding := outcome.finding) is None:
+            return Result(case, narrowed, self._judge(narrowed))
+        if self._expects(case, narrowed) and not any(
+            self._is_known(each, finding.where) for each in (case, narrowed)
+        ):
+            # The fewer conditions show a known failure, but the model itself fails elsewhere.
+            narrowed = self._narrow(
+                case, lambda other: bool(other.finding and other.finding.where == finding.where)
+            )
+        outcome = self._judge(narrowed)
+        if _kind_of(outcome) == "no reference" and narrowed.subject.variant.merges and self._is_ours(case):
+            return Result(
+                case, narrowed, Outcome("skipped", reason="transformers has no model with all of them")
+            )
+        return Result(case, narrowed, outcome, self._expects(case, narrowed))
+
+    @staticmethod
+    def _is_ours(case: Case) -> bool:
+        """Conditions that the plan merged may not go together. Those that the user joined must."""
+        return case.subject.variant.name != "+".join(case.subject.variant.merges)
+
+    def _expects(self, case: Case, narrowed: Case) -> bool:
+        finding = self._judge(narrowed).finding
+        return finding is not None and any(self._is_known(each, finding.where) for each in (case, narrowed))
+
+    def _narrow(self, case: Case, shows: Callable[[Outcome], bool]) -> Case:
+        family, outcome = case.subject.family, self._judge(case)
+        # A fault that needs earlier checks, or a reference that never ends, would cost each attempt too much.
+        if (
+            not case.subject.variant.merges
+            or outcome.earlier_checks
+            or _kind_of(outcome) == "endless reference"
+        ):
+            return case
+
+        def model_with(conditions: Sequence[Variant] | frozenset[Variant]) -> Case:
+            return case if set(conditions) == set(own) else case.with_variant(merged(family, conditions))
+
+        own = conditions_of(family, case.subject.variant)
+        for suspect in self._suspects:
+            if suspect <= set(own) and shows(self._judge(model_with(suspect))):
+                return model_with(suspect)
+        found = fewest(own, lambda conditions: shows(self._judge(model_with(conditions))))
+        if not shows(self._judge(model_with(found))):
+            return case
+        self._suspects.append(frozenset(found))
+        return model_with(found)
+
+    def _judge(self, case: Case) -> Outcome:
+        build = replace(case, check="")
+        if case.check != "layout" and build in self._refused_builds:  # that one builds with other options
+            return self._refused_builds[build]
+        if case not in self._outcomes:
+            outcome = self._judge_on_ranks(case)
+            if outcome.finding and outcome.earlier_checks:  # its rerun line would start from a new port
+                alone = self._judge_on_ranks(case)
+                outcome = alone if alone.finding else outcome
+            if outcome.status == "refused" and case.check != "layout":
+                self._refused_builds[build] = outcome
+            self._outcomes[case] = outcome
+        return self._outcomes[case]
+
+
+def fewest(
+    candidates: Sequence[Variant], shows: Callable[[Sequence[Variant]], bool], kept: Sequence[Variant] = ()
+) -> list[Variant]:
+    """By halving. `shows` holds for `kept` with all candidates, and not for `kept` alone."""
+    if len(candidates) == 1:
+        return list(candidates)
+    first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+    for half in (first, second):
+        if shows([*kept, *half]):
+            return fewest(half, shows, kept)
+    of_first = fewest(first, shows, [*kept, *second])
+    return of_first + fewest(second, shows, [*kept, *of_first])
+
+
+def _kind_of(outcome: Outcome) -> str:
+    if outcome.finding and outcome.finding.where == THE_REFERENCE:
+        return "endless reference" if outcome.finding.kind == "hang" else "no reference"
+    return outcome.status

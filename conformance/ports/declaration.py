@@ -1,0 +1,67 @@
+"""What a port says of itself. Its default meshes and checks follow from that. Free of torch."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from conformance.checks import CHECKS
+from conformance.plan.meshes import AXES, OPTIONS
+
+Declared = TypeVar("Declared")
+Axes = Collection[str] | Mapping[str, Collection[str]]
+
+UNCACHED_GENERATION, SINGLE_ROW_GENERATION, SAMPLING_FILTERS, SHARED_TOWER = OFFERS = (
+    "uncached_generation",
+    "single_row_generation",
+    "sampling_filters",
+    "shared_tower",
+)
+# The layout check judges rules, which few ports have.
+_USUAL_CHECKS = tuple(check for check in CHECKS if check != "layout")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """`axes` is by patterns for the family's name, of which the first that matches counts."""
+
+    axes: tuple[tuple[str, frozenset[str]], ...] = ()
+    checks: frozenset[str] = frozenset(_USUAL_CHECKS)
+    offers: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(
+        cls, axes: Axes | None = None, checks: Collection[str] | None = None, offers: Collection[str] = ()
+    ) -> "Declaration":
+        by_family = {} if axes is None else axes if isinstance(axes, Mapping) else {"*": axes}
+        return cls(
+            tuple((pattern, _known("axes", own, AXES + OPTIONS)) for pattern, own in by_family.items()),
+            _known("checks", _USUAL_CHECKS if checks is None else checks, CHECKS),
+            _known("offers", offers, OFFERS),
+        )
+
+    def axes_for(self, family: str) -> frozenset[str] | None:
+        """None where the port declares none."""
+        return next((axes for pattern, axes in self.axes if fnmatchcase(family, pattern)), None)
+
+
+def declare(
+    *, axes: Axes | None = None, checks: Collection[str] | None = None, offers: Collection[str] = ()
+) -> Callable[[Declared], Declared]:
+    """Gives a port that is a function the attributes that a `Port` class would have."""
+
+    def mark(function: Any) -> Any:
+        function.axes, function.checks, function.offers = axes, checks, offers
+        return function
+
+    return mark
+
+
+def _known(what: str, names: Collection[str], choices: Collection[str]) -> frozenset[str]:
+    if (
+        isinstance(names, str)
+        or not isinstance(names, Collection)
+        or not all(each in choices for each in names)
+    ):
+        raise ValueError(f"the port declares {what}={names!r}, which is no list of {', '.join(choices)}")
+    return frozenset(names)

@@ -1,0 +1,76 @@
+"""Groups the failed cases by their cause, so that each cause is shown once."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from conformance.checks import CHECKS
+from conformance.report.matrix import Record
+
+# Wrong values in one of these make those of the later checks wrong too, at other places.
+_FEEDS = {
+    "forward": ("backward", "encoder", "generation", "sampling", "step", "checkpoint"),
+    "backward": ("encoder", "step", "checkpoint"),
+    "generation": ("sampling",),
+    "step": ("checkpoint",),
+}
+_MODELS_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The first of `cases` has the finding that is shown."""
+
+    cases: list[Record]
+
+    def others(self) -> list[str]:
+        """A line for each model and mesh, with its checks."""
+        checks = defaultdict(list)
+        for case in self.cases[1:]:
+            checks[f"{case['family']} / {case['variant']} / {case['mesh']}"].append(case["check"])
+        return [f"{model}: {', '.join(own)}" for model, own in checks.items()]
+
+    def others_in_short(self) -> str:
+        if not (lines := self.others()):
+            return ""
+        left_out = [f"and {len(lines) - _MODELS_LISTED} more models"] if lines[_MODELS_LISTED:] else []
+        listed = textwrap.indent("\n".join([*lines[:_MODELS_LISTED], *left_out]), "    ")
+        return f"\n  {len(self.cases) - 1} more cases share this cause:\n{listed}"
+
+
+def causes_of(records: Iterable[Record]) -> list[Cause]:
+    failed = sorted(
+        (record for record in records if record["finding"]),
+        key=lambda each: (
+            CHECKS.index(each["check"]),
+            each["variant"] != _model_of(each),
+            len(each["mesh"]),
+            each["id"],
+        ),
+    )
+    by_model: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for record in failed:
+        earlier = by_model[record["port"], record["family"], record["mesh"], _model_of(record)]
+        source = next((each for each in earlier if _feeds(each, record)), record)
+        if source is record:
+            earlier.append(record)
+        groups[_identity(source)].append(record)
+    return [Cause(cases) for cases in groups.values()]
+
+
+def _model_of(record: Record) -> str:
+    return record["finding"].get("variant", record["variant"])
+
+
+def _feeds(earlier: Record, later: Record) -> bool:
+    are_values = earlier["finding"]["kind"] == later["finding"]["kind"] == "value"
+    return are_values and later["check"] in _FEEDS.get(earlier["check"], ())
+
+
+def _identity(record: Record) -> tuple[str, ...]:
+    """Two exceptions in one module are two causes."""
+    finding = record["finding"]
+    headline = finding["message"].partition("\n")[0] if finding["kind"] in ("crash", "structure") else ""
+    return record["port"], finding["kind"], finding["where"], _model_of(record), headline
