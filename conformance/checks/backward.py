@@ -38,7 +38,7 @@ def run(trial: Trial) -> dict[str, list[str]]:
         )
     if with_labels and trial.case.subject.variant == BASE:
         judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
-    for program in labelled_steps(trial) if _LABELLED in names else ():
+    for program in labelled_steps(trial) if _LABELLED in names and not trial.case.is_brief else ():
         judge_program(trial, program, holdings)
     own = [call for call in collectives if not any(file in call.caller for file in trial.port.bookkeeping)]
     schedule = groupby(f"{call.op}{call.place}" for call in own)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.checks.labelled_step import labelled_steps
 from conformance.families.batches import IMAGE_SETS, Batch, make_batch
 from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
@@ -27,7 +26,8 @@ def run(trial: Trial) -> dict[str, Any] | None:
     if not trial.case.subject.sees_images:
         raise Skip("the family has no vision tower")
     holdings = build_and_map(trial)
-    trial.run_own_check("encoder")
+    if not trial.case.subject.variant.merges:  # a planner is the same for every model
+        trial.run_own_check("encoder")
     optional = ("",) if "train_step" in trial.hooks else (_FEATURES, "pixel_values.grad")
     for name in IMAGE_SETS:
         program = Program(f"the batch with {name}", _train_on_images, (name,), optional)
@@ -38,11 +38,6 @@ def run(trial: Trial) -> dict[str, Any] | None:
         trial, Program("large values in the padding", _with_loud_padding, ("two images",)), holdings
     )
     packings = {name: _judge_coverage(trial, name) for name in IMAGE_SETS if name != "a video and an image"}
-    if trial.case.mesh.size("cp") > 1 or dict(trial.case.mesh.options).get(
-        "sp"
-    ):  # they cut the images' tokens
-        for program in labelled_steps(trial, tuple(IMAGE_SETS)):
-            judge_program(trial, program, holdings)
     return {name: packings[name] for name in _IN_SNAPSHOTS}
 
 

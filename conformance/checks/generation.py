@@ -11,6 +11,7 @@ from conformance.families.subject import Subject
 from conformance.judge import decoding
 from conformance.judge.decoding import Decoded, Truth
 from conformance.judge.trial import Trial
+from conformance.plan.cases import Case
 from conformance.ports.contract import prefix_length
 from conformance.ports.declaration import SINGLE_ROW_GENERATION, UNCACHED_GENERATION
 from conformance.reference.expectations import exact_reference, remembered
@@ -25,13 +26,9 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
     names = ["prompts"] + ["one-token prompts"] * subject.variant.odd_lengths
     names += ["mixed images"] * subject.sees_images
     trial.build_port()
-    facts, loops = {}, decoding.loops(trial)
-    # Variants that leave the cache as it is add nothing to the further modes.
-    goes_further = (
-        subject.variant.name == subject.family.variants[0].name
-        or (any("window" in each for each in subject.variant.conditions) and not subject.variant.about_sizes)
-        or trial.case.mesh.size("tp") < trial.case.mesh.world_size
-    )
+    facts, loops, goes_further = {}, decoding.loops(trial), _goes_further(trial.case)
+    if trial.case.is_brief:
+        loops = {"generate": loops["generate"]}
     for name in names:
         calls = _by_shard(trial, name)
         for method, title in loops.items():
@@ -47,6 +44,17 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
         trial.notes.append("the port's generate returns no logits, so only its tokens were compared")
     # In a narrower dtype near-ties fall differently on each processor.
     return facts if subject.dtype == "float64" else None
+
+
+def _goes_further(case: Case) -> bool:
+    """Models and meshes that leave the cache as it is add nothing to the further modes."""
+    variant, mesh = case.subject.variant, case.mesh
+    if case.is_brief:
+        return False
+    if not variant.conditions or mesh.size("pp", "cp") > 1:
+        return True
+    has_a_window = any("window" in each for each in variant.conditions) and not variant.about_sizes
+    return has_a_window or (mesh.data_shards > 1 and not variant.merges)
 
 
 def _cache_modes(trial: Trial, arguments: dict[str, Any]) -> dict[str, str]:

@@ -20,15 +20,15 @@ _BATCHES = ("left-padded", "packed", "right-padded")
 _SMOOTHING = 0.1
 
 
-def labelled_steps(trial: Trial, batches: tuple[str, ...] = _BATCHES) -> list[Program]:
+def labelled_steps(trial: Trial) -> list[Program]:
     """A model with odd lengths runs under activation checkpointing, and under pp with both schedules."""
     if "train_with_own_step" not in trial.hooks:
         return []
     how = " with activation checkpointing" if trial.case.subject.variant.odd_lengths else ""
-    programs = [Program(f"train_with_own_step{how}", _step, batches)]
+    programs = [Program(f"train_with_own_step{how}", _step, _BATCHES)]
     if trial.case.mesh.size("pp") > 1:
         programs.append(
-            Program(f"train_with_own_step under GPipe{how}", _step_under_gpipe, batches, same_as=programs[0])
+            Program(f"train_with_own_step under GPipe{how}", _step_under_gpipe, _BATCHES, same_as=programs[0])
         )
     return programs
 

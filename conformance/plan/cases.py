@@ -33,12 +33,16 @@ class Case:
     limits: Limits = field(default_factory=Limits)
     # The cell's `backward` check runs too, and compares the logits in training mode.
     beside_backward: bool = field(default=False, compare=False)
+    # Another cell runs the port's own step, own loop and further modes, which this model would not change.
+    is_brief: bool = False
 
     def with_variant(self, variant: Variant) -> "Case":
         """A text model gets its tower wherever one is needed."""
         if self.subject.family.tower and (self.check == "encoder" or "encoder_cp" in dict(self.mesh.options)):
             variant = replace(variant, sees_images=True)
-        return replace(self, subject=replace(self.subject, variant=variant), beside_backward=False)
+        return replace(
+            self, subject=replace(self.subject, variant=variant), beside_backward=False, is_brief=False
+        )
 
     @property
     def coordinates(self) -> list[str]:

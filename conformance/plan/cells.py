@@ -16,11 +16,12 @@ _BRIEF = ("inventory", "backward", "generation")
 
 @dataclass(frozen=True)
 class Cell:
-    """One model on one mesh. It runs `checks`, unless the user names others."""
+    """One model on one mesh. It runs `checks`, unless the user names others. See `Case.is_brief`."""
 
     variant: Variant
     mesh: Mesh
     checks: Collection[str]
+    is_brief: bool = False
 
 
 def cells_on(family: Family, mesh: Mesh) -> list[Cell]:
@@ -33,7 +34,7 @@ def cells_on(family: Family, mesh: Mesh) -> list[Cell]:
     rest = wanted.difference(*(conditions_of(family, model) for model in switches))
     cells = [Cell(base, mesh, CHECKS), *(Cell(model, mesh, _EVERYDAY) for model in switches)]
     for number, model in enumerate(_cover(family, rest, mesh)):
-        cells.append(Cell(model, mesh, (*(_BRIEF if number else _EVERYDAY), "encoder")))
+        cells.append(Cell(model, mesh, (*(_BRIEF if number else _EVERYDAY), "encoder"), is_brief=number > 0))
     return cells
 
 
@@ -50,8 +51,9 @@ def default_cells(family: Family, axes: Axes) -> list[Cell]:
     cells = cells_on(family, meshes[0]) if meshes else []
     for mesh in meshes[1:]:
         cells += _on_a_further_mesh(family, mesh, cells)
-        if str(mesh) != UNEVEN_CP:  # the usual model, which may take a path of its own
-            cells.append(Cell(base, mesh, ("backward",)))
+        # Without a tie, a window or an odd length, these two axes may take another path.
+        if cells[-1].mesh != mesh or (mesh.size("pp", "cp") > 1 and str(mesh) != UNEVEN_CP):
+            cells.append(Cell(base, mesh, ("backward",), is_brief=True))
     hardest = named_models(family).get(f"{SIZES}1", base)
     return cells + [Cell(hardest, mesh, ("backward", "step")) for mesh in crossed_meshes(family, axes)]
 
@@ -67,7 +69,7 @@ def meshes_for(family: Family, variant: Variant, axes: Axes) -> list[Mesh]:
 
 def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> Iterator[Cell]:
     if str(mesh) == UNEVEN_CP:
-        yield Cell(named_models(family).get(SWITCHES, family.variants[0]), mesh, _BRIEF)
+        yield Cell(named_models(family).get(SWITCHES, family.variants[0]), mesh, _BRIEF, is_brief=True)
         return
     met = {
         (condition, axis)
@@ -82,13 +84,16 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
         for axis in mesh.names
         if troubles(condition, axis, mesh) and (condition, axis) not in met
     }
-    checks = [*_EVERYDAY, "encoder"]
+    checks = list(_EVERYDAY)
+    if mesh.data_shards == 1 or all(cell.mesh.data_shards == 1 for cell in earlier):
+        checks.append("encoder")
     if mesh.size("pp", "cp") > 1:  # other ranks than those of tp must sample alike
         checks.append("sampling")
     if mesh.size("pp", "fsdp") > 1:  # the weights are split in another way
         checks.append("checkpoint")
     for number, model in enumerate(_cover(family, wanted, mesh)):
-        yield Cell(model, mesh, (*_BRIEF, "encoder") if number else checks)
+        is_brief = number > 0 or mesh.names == ["tp"]
+        yield Cell(model, mesh, _BRIEF if is_brief else checks, is_brief)
 
 
 def _cover(family: Family, conditions: Collection[Variant], mesh: Mesh) -> Iterator[Variant]:

@@ -72,7 +72,11 @@ def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Cas
                 wanted.discard("encoder")
         for check in (check for check in checks_of(family) if check in wanted):
             case = selection.case(family, cell.variant, port, cell.mesh, check)
-            yield replace(case, beside_backward=bool(cell.variant.merges) and "backward" in wanted)
+            yield replace(
+                case,
+                beside_backward=bool(cell.variant.merges) and "backward" in wanted,
+                is_brief=cell.is_brief,
+            )
 
 
 def _cells(selection: Selection, family: Family, axes: default_meshes.Axes) -> Collection[Cell]:
