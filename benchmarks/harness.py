@@ -23,7 +23,6 @@ from typing import Any
 
 from conformance.judge.process import JudgeProcess
 from conformance.plan.cases import Case
-from conformance.plan.selection import select_cases
 from conformance.plugin import options
 from conformance.plugin.settings.reading import read_settings
 from conformance.plugin.settings.request import Request
@@ -52,7 +51,7 @@ def qwen3_cases(judge: JudgeProcess, checks: str, variant: str = "", **fields: i
         options.VARIANT: [variant] if variant else [],
         options.CONFIG: [f"{name}={value}" for name, value in fields.items()],
     }
-    return select_cases(read_settings(Request(typed, Path.cwd(), []), judge))
+    return read_settings(Request(typed, Path.cwd(), []), judge).cases()
 
 
 def require_pass(judge: JudgeProcess, *cases: Case) -> None:
@@ -121,7 +120,7 @@ def one_case(arguments: argparse.Namespace) -> None:
     persistent, spawns = spawn_plain_ranks(21), []
     seconds: dict[str, list[float]] = {}
     with warm_judge() as judge:
-        # Each variant once, as in a run: a repeated case would find its reference's results ready.
+        # Each model once, as in a run: a repeated case would find its reference's results ready.
         cases = qwen3_cases(judge, f"{TRAINING},generation")
         # The sides take turns, since a machine's speed drifts.
         turn = -(-len(cases) // arguments.repeats)
@@ -136,10 +135,9 @@ def one_case(arguments: argparse.Namespace) -> None:
         print(
             f"  {check:12} {mean:.3f} s: 1/{fresh / mean:.0f} of fresh, {mean / persistent:.1f} x persistent"
         )
-    print("  target: at most 1/30 of fresh")
 
 
-def command(selection: str, target: float, repeats: int) -> None:
+def command(selection: str, repeats: int) -> None:
     def run(*words: str) -> None:
         subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
 
@@ -149,7 +147,6 @@ def command(selection: str, target: float, repeats: int) -> None:
     ]
     bare, judged = map(statistics.median, zip(*pairs, strict=True))
     print(f"pytest {selection}: {judged:.1f} s, {judged / bare:.1f} x a bare import of {bare:.1f} s")
-    print(f"  target: at most {target} x")
 
 
 def scaling(what: str) -> None:
@@ -161,7 +158,7 @@ def scaling(what: str) -> None:
             seconds = timed(require_pass, judge, *cases)
             weights = judge.ask("conformance.families.reference:count_weights", cases[0].subject)
             figures.append((weights, seconds, mebibytes(judge, "VmHWM") - idle))
-    print(f"ten times the {what}; target: at most about 10 x")
+    print(f"ten times the {what}")
     for unit, small, large in zip(("weights", "s", "MiB at the peak, over idle"), *figures, strict=True):
         print(f"  {small:,.1f} -> {large:,.1f} {unit}: {large / small:.1f} x")
 
@@ -174,13 +171,13 @@ def memory(arguments: argparse.Namespace) -> None:
             require_pass(judge, *cases)
             sizes.append(mebibytes(judge, "VmRSS"))
             print(f"after {len(sizes) * len(cases)} cases: {sizes[-1]:.0f} MiB")
-    print(f"  {sizes[-1] / sizes[0]:.3f} x the first figure; target: flat")
+    print(f"  {sizes[-1] / sizes[0]:.3f} x the first figure")
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "case": one_case,
-    "one-family": lambda arguments: command("--hp-family qwen3 --hp-mesh tp=2", 2.5, arguments.repeats),
-    "qwen": lambda arguments: command("--hp-family qwen", 20, arguments.repeats),
+    "one-family": lambda arguments: command("--hp-family qwen3 --hp-mesh tp=2", arguments.repeats),
+    "qwen": lambda arguments: command("--hp-family qwen", arguments.repeats),
     "layers": lambda _: scaling("layers"),
     "parameters": lambda _: scaling("parameters"),
     "memory": memory,

@@ -77,6 +77,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     output: str = ""
     earlier_checks: tuple[str, ...] = ()
+    is_refused_by_the_port: bool = False
 
     def encodable(self) -> "Outcome":
         """A port's messages and names may quote a file name that is not UTF-8."""

@@ -3,8 +3,7 @@
 python reports/support.py probe --hp-report reports/probe
 python reports/support.py table reports/probe/report.json > reports/support.md
 
-`table` adds the reports' cases to the passing list's. `run FAMILY --hp-level full` is a short stand-in for
-that level: one model with the hard conditions together, on every mesh.
+`table` adds the reports' cases to the passing list's.
 """
 
 import json
@@ -15,39 +14,17 @@ from pathlib import Path
 
 import pytest
 
-from conformance.baselines.passing import PassingList
+from conformance.baselines.passing import read_ids
 from conformance.families.catalogue import FAMILIES
 from conformance.plan.meshes import Mesh, parse_mesh
 
 _PASSING = Path(__file__).parents[1] / "fixtures/passing.txt"
 _PROBED = ("tp=2", "tp=4", "tp=2,sp=1", "cp=2", "cp=3", "pp=2", "pp=3", "dp=2", "fsdp=2", "ep=2")
 
-# Nothing divides, and every switch that bears on an axis is on.
-_HARD = {
-    "num_hidden_layers": 3,
-    "tie_word_embeddings": True,
-    "vocab_size": 97,
-    "intermediate_size": 83,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "hidden_size": 48,
-}
-_ODD_EXPERTS = {"num_experts": 7, "moe_intermediate_size": 27}
-
 _HEAD = """# What the library has been run on
 
-Made by [support.py](support.py) from real runs. A cell counts the cases that passed, one for each variant and
+Made by [support.py](support.py) from real runs. A cell counts the cases that passed, one for each model and
 [check](../docs/checks.md); `-` was not run. A lone 1 is only a build with all its weights."""
-
-
-def run(family: str, arguments: list[str]) -> int:
-    fields = dict(_HARD)
-    for variant in FAMILIES[family].variants:
-        fields |= _ODD_EXPERTS if variant.name == "num_experts" else {}
-        if variant.name == "use_sliding_window":
-            fields |= {name: json.loads(text) for name, text in variant.fields}
-    config = [f"--hp-config={name}={json.dumps(value)}" for name, value in fields.items()]
-    return pytest.main([f"--hp-family={family}", "--hp-variant=sequence_length", *config, *arguments])
 
 
 def probe(arguments: list[str]) -> int:
@@ -58,7 +35,7 @@ def probe(arguments: list[str]) -> int:
 
 
 def table(paths: list[str]) -> str:
-    cases = {case_id: {"status": "passed", "reason": None} for case_id in PassingList.read(_PASSING).ids}
+    cases = {case_id: {"status": "passed", "reason": None} for case_id in read_ids(_PASSING)}
     for path in paths:
         report = json.loads(Path(path).read_bytes())
         cases |= {case["id"]: case for case in report["cases"] if case["port"] == "hyper_parallel"}
@@ -67,34 +44,23 @@ def table(paths: list[str]) -> str:
         family, _, mesh, _ = case_id.split("-")
         if family in FAMILIES:
             cells[family, parse_mesh(mesh)].append(case)
-    meshes = sorted(
-        {mesh for _, mesh in cells}, key=lambda mesh: (len(mesh.axes), mesh.world_size, str(mesh))
-    )
-    further = [mesh for mesh in meshes if mesh not in map(parse_mesh, _PROBED)]
-    families = [
-        family for family in FAMILIES if any(_is_combined(mesh) and cells[family, mesh] for mesh in further)
-    ]
-    reasons: dict[str, int] = {}
-    singles = {name: [_cell(cells[name, parse_mesh(mesh)], reasons) for mesh in _PROBED] for name in FAMILIES}
-    others = {str(mesh): [_cell(cells[family, mesh], reasons) for family in families] for mesh in further}
+    probed, reasons = list(map(parse_mesh, _PROBED)), {}
+    further = {
+        name: " ".join(f"`{mesh}`" for family, mesh in cells if family == name and mesh not in probed)
+        for name in FAMILIES
+    }
+    rows = {
+        name: [*(_cell(cells[name, mesh], reasons) for mesh in probed), further[name]] for name in FAMILIES
+    }
+    numbered = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
     return "\n\n".join(
-        [
-            _HEAD,
-            _markdown("Family", _PROBED, singles),
-            "\n".join(f"{number}. {reason}" for reason, number in reasons.items()),
-            "## Further meshes",
-            _markdown("Mesh", families, others),
-        ]
+        [_HEAD, _markdown([*(f"`{mesh}`" for mesh in _PROBED), "Also passes on"], rows), numbered]
     )
 
 
-def _is_combined(mesh: Mesh) -> bool:
-    return len(mesh.axes) > 1
-
-
-def _markdown(corner: str, columns: Sequence[str], rows: dict[str, list[str]]) -> str:
-    lines = [[corner, *(f"`{name}`" for name in columns)], ["---"] * (len(columns) + 1)]
-    lines += [[f"`{name}`", *cells] for name, cells in rows.items() if set(cells) != {"-"}]
+def _markdown(columns: Sequence[str], rows: dict[str, list[str]]) -> str:
+    lines = [["Family", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[f"`{name}`", *cells] for name, cells in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -110,8 +76,6 @@ def _cell(cases: list[dict], reasons: dict[str, int]) -> str:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["run", family, *arguments]:
-            sys.exit(run(family, arguments))
         case ["probe", *arguments]:
             sys.exit(probe(arguments))
         case ["table", *paths] if paths:

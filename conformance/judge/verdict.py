@@ -98,6 +98,7 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
             pool.run(on_rank.offer, True)
     except Exception as error:
         outcome = replace(_outcome_of(error), earlier_checks=trial.earlier_checks if trial else ())
+        outcome.is_refused_by_the_port = isinstance(error, Refusal)
         is_suspect = trial and (isinstance(error, RankRaised) or trial.saw_non_finite)
         return outcome, bool(is_suspect and isinstance(error, Failure) and subject.dtype == "float64")
     return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes))), False

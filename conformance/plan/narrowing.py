@@ -121,7 +121,7 @@ class Narrower:
         return model_with(found)
 
     def _judge(self, case: Case) -> Outcome:
-        build = replace(case, check="")
+        build = replace(case, check="", is_brief=False)
         if case.check != "layout" and build in self._refused_builds:  # that one builds with other options
             return self._refused_builds[build]
         if case not in self._outcomes:
@@ -129,7 +129,7 @@ class Narrower:
             if outcome.finding and outcome.earlier_checks:  # its rerun line would start from a new port
                 alone = self._judge_on_ranks(case)
                 outcome = alone if alone.finding else outcome
-            if outcome.status == "refused" and case.check != "layout":
+            if outcome.is_refused_by_the_port and case.check != "layout":
                 self._refused_builds[build] = outcome
             self._outcomes[case] = outcome
         return self._outcomes[case]

@@ -29,7 +29,8 @@ def rerun_line(request: Request, case: Case, earlier_checks: Sequence[str] = ())
     """For the folder in which pytest was started, where the same ini file applies."""
     subject = case.subject
     words = ["pytest"] if subject.checkpoint else ["pytest", "--hp-family", subject.family.name]
-    checks = ",".join([*earlier_checks, case.check])
+    # `inventory` maps the shards, for which a later check would give up the port that has run.
+    checks = ",".join(["inventory", *earlier_checks, case.check]) if earlier_checks else case.check
     words += ["--hp-variant", subject.variant.name, "--hp-mesh", str(case.mesh), "--hp-check", checks]
     if request.values(options.PORT):
         # A path from the ini file starts elsewhere, so it goes in full.

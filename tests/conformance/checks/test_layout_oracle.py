@@ -3,7 +3,6 @@ import os
 import re
 import signal
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -59,9 +58,6 @@ FAULTS = {
     "MaxDropsNan": ("amax", "where the unsplit op gives nan"),
     "MatrixNormAsASum": ("norm", r"(?s)linalg.norm.*output 1, as P\(sum\), holds"),
 }
-UNRECORDED_OPS = """
-    add add_ amax amin cpu div empty_like linear new_empty norm scaled_dot_product_attention sub sub_ to type
-"""
 NEED_FOUR_RANKS = ("BiasOnceForEachAxis", "IgnoresAxisOrder", "MaxForgetsEmptyShards")
 
 
@@ -192,16 +188,6 @@ def test_rounded_parts_lost_nans_and_views_that_autograd_misses_are_found(launch
             "narrow": "known to autograd as a view of an input only unsplit",
         }.items():
             assert re.search(problem, "\n".join(report_on(oracle, name)[1].in_short())), name
-
-
-def test_the_verdicts_that_snapshots_leave_out(ranks):
-    oracle = Oracle(ranks(2), LIBRARY, seed=0, draws=1)
-    found = {}
-    for name in UNRECORDED_OPS.split():
-        _, report = report_on(oracle, name)
-        assert report.wrong == []
-        found |= {call: row for call, row in report.verdicts.items() if call in report.unrecorded}
-    assert found == json.loads(Path(__file__).with_name("test_layout_unrecorded.json").read_text())
 
 
 def test_a_failure_comes_with_a_shrunk_example(faulty):

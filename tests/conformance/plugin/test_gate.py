@@ -58,7 +58,7 @@ def run(project):
         "--hp-family qwen3 --hp-variant base,vocab_size --hp-mesh tp=2 --hp-check forward,inventory -n 2 -v "
         "--hp-port mine.ports:port --hp-passing passing.txt --hp-passing-update --hp-fail-stale "
         "--hp-cov cov --hp-cov-unit unit --hp-cov-floors package=95,module=80",
-        f"--hp-cov-source=mine,{ROOT}/conformance/judge.py",
+        f"--hp-cov-source=mine,{ROOT}/conformance/judge/verdict.py",
         cwd=project,
     )
 
@@ -70,7 +70,7 @@ def shares(run, name):
 
 def test_lines_count_on_every_rank_of_every_worker_and_in_the_judge(run):
     assert shares(run, "mine/ports.py") == (100, 0, 100)
-    assert 50 < shares(run, "judge.py")[0] < 100
+    assert 50 < shares(run, "verdict.py")[0] < 100
 
 
 def test_the_unit_tests_are_shown_apart(run):
