@@ -1,10 +1,18 @@
+import contextlib
+import re
+import shlex
 import shutil
+from itertools import pairwise
 
 import pytest
 import transformers
 import yaml
 
 import hyper_parallel
+from conformance.judge.process import JudgeProcess
+from conformance.plugin import options
+from conformance.plugin.settings.reading import read_settings
+from conformance.plugin.settings.request import Request
 from tests.manual.pages import blocks, run_python, run_shell
 from tests.models import assert_close, labelled, small_model
 from tests.running import ROOT
@@ -69,3 +77,29 @@ def test_coverage(project):
     script = blocks("coverage", "sh")[0].replace("coverage run", "PYTEST_ADDOPTS= coverage run")
     assert "my_package/ports.py" in printed_by(script, project)
     assert (project / "reports/coverage/coverage.xml").exists()
+
+
+def cases_of(arguments):
+    """Those that the command would run, found without starting pytest or a rank."""
+    words, by_flag = shlex.split(arguments, comments=True), {each.flag: each for each in options.OPTIONS}
+    assert {word for word in words if word.startswith("--hp-")} <= {*by_flag, "--hp-list"}
+    typed = {by_flag[flag]: [value] for flag, value in pairwise(words) if flag in by_flag}
+    for spec in typed.pop(options.PORT, []):
+        file, _, name = spec.partition(":")
+        assert f"class {name}(" in (ROOT / file).read_text()
+    with contextlib.closing(JudgeProcess()) as judge:
+        return read_settings(Request(typed, ROOT, []), judge).cases()
+
+
+@pytest.mark.parametrize("page", ["plugin", "cells", "checks", "findings", "report", "layout-check"])
+def test_the_judges_commands_have_cases(page):
+    lines = re.findall(r"^pytest (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
+    assert lines
+    assert all(map(cases_of, lines))
+
+
+def test_the_models_named_in_the_manual_can_be_chosen():
+    section = (ROOT / "docs/cells.md").read_text().partition("## Choosing models by name")[2]
+    names = ",".join(re.findall(r"^\| `(\w\S*)` \|", section, re.MULTILINE))
+    cases = cases_of(f"--hp-family qwen3 --hp-variant {names}")
+    assert {case.subject.variant.name for case in cases} == set(names.split(","))

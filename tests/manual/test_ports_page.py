@@ -3,7 +3,11 @@ import shutil
 
 import pytest
 
-from tests.manual.pages import blocks
+from conformance.families.catalogue import FAMILIES
+from conformance.plan.cells import default_cells
+from conformance.ports.contract import Port
+from conformance.ports.declaration import OFFERS, Declaration
+from tests.manual.pages import blocks, run_python
 from tests.running import ROOT, run_pytest
 
 PAGE = (ROOT / "docs/ports.md").read_text()
@@ -19,17 +23,28 @@ def test_the_manual_shows_the_example_as_it_is(file):
 
 
 def test_the_manual_shows_a_part_of_the_examples_test():
-    assert blocks("ports", "python")[2] in (ROOT / "examples/own_family/test_tagger.py").read_text()
+    assert blocks("ports", "python")[3] in (ROOT / "examples/own_family/test_tagger.py").read_text()
 
 
 def test_a_newcomers_port_passes_and_has_the_faults_that_the_manual_says(tmp_path):
     folder, arguments = copy_of("own_port", tmp_path), re.search(r"^pytest (.+)", PAGE, re.MULTILINE)[1]
     assert [case["status"] for case in run_pytest(arguments, cwd=folder).cases] == ["passed"] * 2
-    wider = run_pytest(
-        arguments.partition("--hp-variant")[0], "-k", "sampling or intermediate_size", cwd=folder
-    )
+    faulty = "--hp-variant base,intermediate_size -k '(base and sampling) or (intermediate_size and forward)'"
+    wider = run_pytest(arguments.partition("--hp-variant")[0] + faulty, cwd=folder)
     assert wider.only(check="sampling")["status"] == "failed"
     assert wider.only(check="forward")["finding"]["kind"] == "crash"
+
+
+def test_the_declared_port_gets_the_meshes_that_the_manual_says():
+    port = run_python("ports", 1)["split_and_shard"]
+    axes = Declaration.of(port.axes, port.checks, port.offers).axes_for("qwen3")
+    meshes = {str(cell.mesh) for cell in default_cells(FAMILIES["qwen3"], axes)}
+    assert meshes == {"tp=2", "tp=4", "fsdp=2", "fsdp=2,tp=2"}
+
+
+def test_the_manual_has_every_method_and_offer():
+    methods = [name for name, member in vars(Port).items() if callable(member)]
+    assert [name for name in (*methods, *OFFERS) if not re.search(rf"`{name}[`(]", PAGE)] == []
 
 
 def test_a_family_from_a_hook_and_a_test_of_ones_own(tmp_path):

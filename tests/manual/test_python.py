@@ -21,7 +21,7 @@ PYTHON_BLOCKS = {
     "training": 2,
     "generation": 2,
     "layouts": 3,
-    "ports": 3,
+    "ports": 4,
 }
 
 
