@@ -41,7 +41,7 @@ class Stored:
         return (
             entry
             for entry in self.known_failures
-            if variant.conditions and f"-{variant.name}-" in entry.cases
+            if f"-{variant.name}-" in entry.cases
         )
 
 

@@ -50,7 +50,7 @@ def _judge(case: Case, launcher: Launcher | Cluster, weights: int) -> Outcome:
 
     pool = pool_for(case)
     outcome, may_be_the_dtype = _run(case, pool, pool_for)
-    if may_be_the_dtype and not outcome.earlier_checks:
+    if may_be_the_dtype:
         outcome = _again_in_float32(case, outcome, pool, pool_for)
     for each in used:
         if outcome.status == "failed" or case.subject.checkpoint or each not in _pools.values():
@@ -67,8 +67,10 @@ def _again_in_float32(
     narrow, _ = _run(replace(case, subject=in_float32(case.subject)), pool, pool_for)
     if _place_of(narrow) == _place_of(first):
         return first
-    if narrow.finding is None and case.port not in _ports_without_float64:
-        if _place_of(_run(case, pool, pool_for)[0]) != _place_of(first):  # it fails only now and then
+    if narrow.finding is None and (first.earlier_checks or case.port not in _ports_without_float64):
+        if _place_of(_run(case, pool, pool_for)[0]) != _place_of(
+            first
+        ):  # it fails now and then, or only after other checks
             return first
         pool.close()
         _ports_without_float64.add(case.port)

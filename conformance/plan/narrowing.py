@@ -34,7 +34,7 @@ class Result:
         if outcome.earlier_checks:
             line = f"it shows only on a port that has run the checks {', '.join(outcome.earlier_checks)}"
         else:
-            line = f"the fewest conditions that show it: {names or 'none'}"
+            line = f"the fewest conditions that show it: {names}" if names else "base fails too"
         return replace(
             outcome, finding=replace(outcome.finding, message=f"{outcome.finding.message}\n{line}")
         )

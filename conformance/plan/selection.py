@@ -100,4 +100,8 @@ def _cells(selection: Selection, family: Family, axes: default_meshes.Axes) -> C
         ]
     if selection.meshes:
         return [cell for mesh in selection.meshes for cell in cells_on(family, mesh)]
+    if selection.checkpoint:  # real weights are slow, so the further axes get one check
+        own, base = default_meshes.own_meshes(family, axes), family.variants[0]
+        meshes = own + default_meshes.single_axis_meshes(family, axes)
+        return [Cell(base, mesh, CHECKS if mesh in (own or meshes[:1]) else ("forward",)) for mesh in meshes]
     return default_cells(family, axes)

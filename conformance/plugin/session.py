@@ -76,6 +76,7 @@ class CaseRunner:
         self._settings = settings
         self._cases = settings.cases()
         self._narrower = Narrower(judge.judge, self._is_known)
+        self._selected: set[str] = set()
         self._judge = judge
         self._variables = variables
 
@@ -100,10 +101,15 @@ class CaseRunner:
         if "hp_case" in metafunc.fixturenames:
             metafunc.parametrize("hp_case", self._cases, ids=[case.id for case in self._cases])
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._selected = {case.id for case in map(_case_of, session.items) if case}
+
     def close(self) -> None:
         self._judge.close()
 
     def run(self, case: Case, item: pytest.Item, snapshot: SnapshotAssertion) -> None:
+        if replace(case, check="backward").id not in self._selected:  # -k or --lf may have left it out
+            case = replace(case, beside_backward=False)
         results = [self._settle(result, snapshot) for result in self._narrower.results(case)]
         item.stash[_RESULTS] = results
         shown = _deciding(results)
@@ -121,7 +127,7 @@ class CaseRunner:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, pytest.TestReport]:
         """The records ride on the report, so that they cross from an xdist worker."""
         report = yield
-        case = getattr(getattr(item, "callspec", None), "params", {}).get("hp_case")
+        case = _case_of(item)
         if case and (report.when == "call" or (report.when == "setup" and not report.passed)):
             results = item.stash.get(_RESULTS, None) or [Result(case, case, _outcome_from_elsewhere(report))]
             setattr(report, RECORDS, records := self._records(case, results, report))
@@ -191,6 +197,10 @@ class CaseRunner:
             return result
         result = replace(result, outcome=replace(result.outcome, status="failed", finding=finding))
         return replace(result, is_known=bool(self._known(result)))
+
+
+def _case_of(item: pytest.Item) -> Case | None:
+    return getattr(getattr(item, "callspec", None), "params", {}).get("hp_case")
 
 
 def _deciding(results: list[Result]) -> Result:

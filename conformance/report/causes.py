@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from conformance.checks import CHECKS
+from conformance.plan.meshes import parse_mesh
 from conformance.report.matrix import Record
 
 # Wrong values in one of these make those of the later checks wrong too, at other places.
@@ -50,14 +51,28 @@ def causes_of(records: Iterable[Record]) -> list[Cause]:
         ),
     )
     by_model: dict[tuple[str, ...], list[Record]] = defaultdict(list)
-    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    causes: list[Cause] = []
+    cause_of: dict[str, Cause] = {}
     for record in failed:
         earlier = by_model[record["port"], record["family"], record["mesh"], _model_of(record)]
-        source = next((each for each in earlier if _feeds(each, record)), record)
-        if source is record:
+        if source := next((each for each in earlier if _feeds(each, record)), None):
+            cause = cause_of[source["id"]]
+        else:
             earlier.append(record)
-        groups[_identity(source)].append(record)
-    return [Cause(cases) for cases in groups.values()]
+            cause = next((each for each in causes if _are_alike(each.cases[0], record)), Cause([]))
+        if not cause.cases:
+            causes.append(cause)
+        cause.cases.append(record)
+        cause_of[record["id"]] = cause
+    return causes
+
+
+def _are_alike(first: Record, second: Record) -> bool:
+    """At one place, a fault under tp and one under cp are two."""
+    if _identity(first) != _identity(second):
+        return False
+    axes, others = (set(parse_mesh(each["mesh"]).names) for each in (first, second))
+    return axes == others or not axes.isdisjoint(others)
 
 
 def _model_of(record: Record) -> str:

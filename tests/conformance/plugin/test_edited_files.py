@@ -5,7 +5,7 @@ import json
 import pytest
 
 from conformance.baselines.snapshots import snapshot_path
-from conformance.baselines.stale_files import leftovers
+from conformance.baselines.stale_files import stale_files
 from conformance.judge.process import JudgeProcess
 from conformance.plan.selection import select_cases
 from conformance.plugin.options import OPTIONS
@@ -65,7 +65,7 @@ SAME_CASE = [
 def test_an_entry_holds_however_it_is_spelt(settings, tmp_path, line, port):
     line, port = line.format(root=tmp_path), port.format(root=tmp_path)
     found = settings(line, ports=port, passing="list.txt", known_failures="list.txt")
-    assert (is_guarded(found), is_known(found), leftovers(found, None)) == (True, True, [])
+    assert (is_guarded(found), is_known(found), stale_files(found, found.stored)) == (True, True, [])
 
 
 def test_an_entry_holds_from_another_folder_and_not_for_another_port(settings):

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from conformance.plan.default_meshes import DEEP
 from tests.running import PYTEST, environment, run_pytest
 
 CONFTEST = """
@@ -100,7 +99,7 @@ def test_a_builder_that_never_returns_is_a_usage_error(project):
 def test_each_limit_costs_one_case_and_is_named(project):
     (project / "pytest.ini").write_text("[pytest]\nhp_rank_output = 1\n")
     run = run_pytest(
-        f"--hp-family qwen3 --hp-variant base,{DEEP} --hp-mesh tp=1 --hp-check forward",
+        "--hp-family qwen3 --hp-variant base,num_hidden_layers+tie_word_embeddings --hp-mesh tp=1 --hp-check forward",
         *("--hp-rank-memory=0.9", "--hp-max-modules=50"),
         *(f"--hp-port=ports.py:{name}" for name in ("hoards", "floods", "replicates")),
         cwd=project,

@@ -33,6 +33,15 @@ def spoilt_by_inference(model, mesh):
     return model
 
 
+def decodes_only_in_float32(model, mesh):
+    def require_float32(module, args):
+        if args[0].shape[1] == 1 and args[0].element_size() == 8:
+            raise RuntimeError("no kernel")
+
+    model.model.norm.register_forward_pre_hook(require_float32)
+    return model
+
+
 @conformance.declare(axes=["cp", "dp"], checks=["backward"])
 def declared(model, mesh):
     return model
@@ -92,6 +101,13 @@ def test_a_fault_that_needs_an_earlier_check_has_that_in_its_rerun_line(folder):
     finding = run.only(status="failed")["finding"]
     assert selection in finding["rerun"]
     assert "only on a port that has run the checks forward" in finding["message"]
+
+
+def test_a_port_that_earlier_checks_have_run_is_tried_in_float32_too(folder):
+    selection = "--hp-variant switches --hp-check forward,generation"
+    run = run_pytest(f"{QWEN3} {selection} --hp-port ports.py:decodes_only_in_float32", cwd=folder)
+    case = run.only(check="generation")
+    assert (case["status"], "judged in float32" in case["notes"][-1]) == ("passed", True)
 
 
 def test_one_missing_all_reduce_is_one_finding(tmp_path):
