@@ -1,7 +1,8 @@
 """From a model, or from its files, to a split model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from hyper_parallel.distributed.assembly import Assembly
 from hyper_parallel.distributed.checkpoint.export_methods import make_exports_collective
 from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
 from hyper_parallel.distributed.checkpoint.together import on_each_rank
+from hyper_parallel.distributed.foreign_shards import refuse_foreign_shards
 from hyper_parallel.distributed.options import Options
 from hyper_parallel.distributed.reordered_rows.marking import mark_reordered_weights
 from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.stored_names import mark_other_forms
 from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.weight_methods import mend_weight_methods
 from hyper_parallel.distributed.whole_model import make_methods_collective
 from hyper_parallel.models import recipe_for
 from hyper_parallel.recipes.apply import apply_recipe
@@ -67,16 +70,32 @@ def split(
     ):
         raise ValueError(f"model={type(model).__name__} is already parallel")
     model = instructions.convert(model)
-    assembly = Assembly(model, Topology(mesh), options)
-    try:
-        apply_recipe(model, assembly, instructions.recipe, from_first_rank=from_first_rank)
-    except ValueError as error:
-        raise ValueError(f"recipe={instructions.title!r}: {error}") from error
+    with _naming_the_model_inside(model):
+        assembly = Assembly(model, Topology(mesh), options)
+        try:
+            apply_recipe(model, assembly, instructions.recipe, from_first_rank=from_first_rank)
+        except ValueError as error:
+            raise ValueError(f"recipe={instructions.title!r}: {error}") from error
+    mend_weight_methods(model)
+    refuse_foreign_shards(model)
     mark_reordered_weights(model)
     mark_other_forms(model)
     make_methods_collective(model)
     make_exports_collective(model)
     return model, assembly
+
+
+@contextmanager
+def _naming_the_model_inside(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        if hasattr(type(model), "get_base_model"):
+            error.args = (
+                f"{error}; {type(model).__name__} is peft's wrapper: "
+                "split its get_base_model(), which changes in place, and go on using the wrapper",
+            )
+        raise
 
 
 def load_split(

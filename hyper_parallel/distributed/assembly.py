@@ -14,6 +14,7 @@ from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime, 
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder, WholeBatchAdapter
 from hyper_parallel.distributed.expert_parallel.plan import ExpertPlan
 from hyper_parallel.distributed.fsdp_guards import FsdpGuards
+from hyper_parallel.distributed.hooks import has_any_hooks
 from hyper_parallel.distributed.hub_kernels import keep_kernels_off
 from hyper_parallel.distributed.optimizer_guards import guard_optimizers
 from hyper_parallel.distributed.options import Options
@@ -70,6 +71,11 @@ class Assembly:
         topology, options = self.topology, self.options
         if from_first_rank:
             self._require_values()
+        for name in (name for name, weight in self._model.named_parameters() if has_any_hooks(weight)):
+            raise NotImplementedError(
+                f"{name} has a hook, which the parameter that replaces it would lack; "
+                "register it after parallelize"
+            )
         if options.encoder_cp > 1 and not self.towers:
             raise NotImplementedError(f"encoder_cp={options.encoder_cp} cuts images, but there is no tower")
         if options.ep > 1 and not self.experts.dealt:
@@ -105,7 +111,7 @@ class Assembly:
             split = TokenSplit(
                 topology, streams, sp=self.sp, ring=self.options.cp_ring, cut_inputs=cut_inputs
             )
-            split.attach(anatomy.decoder, anatomy.layers[stage.layers.start if stage else 0], self.attentions)
+            split.attach(anatomy, anatomy.layers[stage.layers.start if stage else 0], self.attentions)
         self.experts.attach()
         if self.tensors:
             self.tensors.attach()

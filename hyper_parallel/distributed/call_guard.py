@@ -28,6 +28,7 @@ class CallGuard:
         self._axes = AXES if encoder else (*MODEL_AXES, "fsdp") if topology.size(*MODEL_AXES) > 1 else ()
         self._is_checked = self._has_passed_the_hooks = False
         model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+        model.register_forward_hook(self._after, always_call=True)
         wrap_forward(model, self._run_model)
         for body in bodies:
             wrap_forward(body, partial(self._run_body, body))
@@ -42,6 +43,9 @@ class CallGuard:
             self._check(model, args, kwargs)
         self._has_passed_the_hooks = True
 
+    def _after(self, *_: Any) -> None:
+        self._has_passed_the_hooks = False  # also where a later hook has raised
+
     def _run_model(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self._has_passed_the_hooks:  # a call of `forward` itself, as PEFT makes
             return self._model(*args, **kwargs)
@@ -51,8 +55,10 @@ class CallGuard:
 
     def _run_body(self, body: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_checked:
-            if self._topology.size("pp") > 1:
-                raise RuntimeError("under pp a part of the model can't be called on its own; call the model")
+            if axes := [axis for axis in ("pp", "dp", "fsdp", "cp") if self._topology.size(axis) > 1]:
+                raise RuntimeError(
+                    f"under {axes[0]} a part of the model can't be called on its own; call the model"
+                )
             self._check(body, args, kwargs)
         with self.already_checked():
             return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Keeps `fully_shard` right under autocast, under inference mode, after an error and through a cast."""
+"""Keeps `fully_shard` right under autocast, in inference mode, after an error, through a cast and a copy."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,7 @@ class FsdpGuards:
         model.register_forward_pre_hook(self._before, prepend=True)
         model.register_forward_hook(self._after, always_call=True)
         vars(model)["_apply"] = partial(self._convert, model)  # private; `to`, `half` and the rest call it
+        vars(model)["__deepcopy__"] = _refuse_to_copy
 
     def _convert(
         self, model: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
@@ -44,6 +45,13 @@ class FsdpGuards:
     def _after(self, model: nn.Module, args: Any, output: Any) -> None:
         if output is None:
             recover(model)
+
+
+def _refuse_to_copy(memo: Any) -> None:
+    raise NotImplementedError(
+        "under dp, fsdp and cp a model can't be copied; for a reference or an averaged model, call "
+        "hyper_parallel.from_pretrained again, or copy the model before parallelize and split both"
+    )
 
 
 def recover(module: nn.Module) -> None:

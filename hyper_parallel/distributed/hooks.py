@@ -1,6 +1,6 @@
-"""The hooks on a module that is about to be replaced. torch has no public way to list them."""
+"""The hooks on a module or a weight. torch has no public way to list them."""
 
-from torch import nn
+from torch import Tensor, nn
 
 _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -16,6 +16,18 @@ def hooked_modules(model: nn.Module) -> list[str]:
             for hook in getattr(module, table).values()
         )
     ]
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    """From `register_hook`. Our own don't count."""
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("hyper_parallel.")
+        for hook in (weight._backward_hooks or {}).values()
+    )
+
+
+def has_any_hooks(weight: Tensor) -> bool:
+    return has_gradient_hooks(weight) or bool(weight._post_accumulate_grad_hooks)
 
 
 def keep_recorded_outputs(model: nn.Module, name: str, replacement: nn.Module) -> None:

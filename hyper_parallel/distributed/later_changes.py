@@ -4,6 +4,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.distributed.hooks import has_gradient_hooks
+from hyper_parallel.distributed.state import state_of
 from hyper_parallel.distributed.topology import Topology
 from hyper_parallel.distributed.wrapping import installed_forwards, still_runs
 
@@ -28,11 +30,24 @@ class LaterChanges:
                     f"over {', '.join(self._axes)}, and the ranks' copies would drift apart; "
                     "make it part of the model before parallelize, or freeze it"
                 )
+        self._require_working_hooks(outermost)
         for module, forward in self._forwards.items():
             if not still_runs(forward, module):
                 raise ValueError(
                     f"the forward of a {type(module).__name__} was replaced after parallelize, which "
                     "removed its collectives; replace it before parallelize, or wrap it with functools.wraps"
+                )
+
+    def _require_working_hooks(self, outermost: nn.Module) -> None:
+        """`fully_shard` runs none, and each stage would run a tied weight's on its own part of the sum."""
+        state = state_of(outermost)
+        tied = set(state.stage.ties.own()) if state and state.stage else set()
+        is_sharded = self._axes not in ([], ["tp"])
+        for name, weight in outermost.named_parameters() if tied or is_sharded else ():
+            if (is_sharded or weight in tied) and weight.requires_grad and has_gradient_hooks(weight):
+                raise ValueError(
+                    f"{name} has a hook from register_hook, which never sees the gradient under dp, fsdp or "
+                    "cp, nor a tied weight's under pp; change .grad after the backward pass"
                 )
 
     def _unmanaged(self, outermost: nn.Module) -> str | None:

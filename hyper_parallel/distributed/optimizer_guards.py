@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hyper_parallel.distributed.pipeline_parallel.stage import stage_holding
+from hyper_parallel.distributed.pipeline_parallel.stage import stage_holding, unfinished_ties
 
 _REPLACED = "_hyper_parallel_replaced"
 
@@ -29,6 +29,7 @@ def guard_optimizers(unsplit: nn.Module) -> None:
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced_weights)
+    register_optimizer_step_pre_hook(_refuse_half_a_gradient)
     scaler: Any = torch.amp.GradScaler
     scaler._unscale_grads_ = _agreeing_on_overflow(scaler._unscale_grads_)
     clip_grad._clip_grads_with_norm_ = _refusing_a_stage(clip_grad._clip_grads_with_norm_)
@@ -47,6 +48,14 @@ def _refuse_replaced_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs
         raise RuntimeError(
             "the optimizer holds parameters that parallelize has replaced, so it would train nothing; "
             "make it after parallelize"
+        )
+
+
+def _refuse_half_a_gradient(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if (tied := set(unfinished_ties())) and not tied.isdisjoint(_weights_of(optimizer)):
+        raise RuntimeError(
+            "under pp a tied weight has its whole gradient only when the backward pass has ended; "
+            "step its optimizer after backward(), and not in a hook"
         )
 
 

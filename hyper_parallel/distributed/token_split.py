@@ -24,7 +24,7 @@ from hyper_parallel.distributed.context_parallel.packing import documents_of
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 from hyper_parallel.distributed.random_streams import RandomStreams
 from hyper_parallel.distributed.topology import Topology
-from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
+from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, in_asked_form, wrap_forward
 
 # The layers pass keywords on to attention, and activation checkpointing keeps them for the second run.
 _KEYWORD = "hyper_parallel_cut"
@@ -71,10 +71,13 @@ class TokenSplit:
     ) -> None:
         self._streams = streams
         self._topology, self._sp, self._ring, self._cut_inputs = topology, sp, ring, cut_inputs
+        self._is_in_the_decoder = False
 
-    def attach(self, decoder: Any, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
+    def attach(self, anatomy: Anatomy, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
         """Comes before tensor parallelism, whose boundaries then lie outside these."""
-        wrap_forward(decoder, partial(self._run_decoder, decoder.config))
+        wrap_forward(anatomy.decoder, partial(self._run_decoder, anatomy.decoder.config))
+        for norm in anatomy.after if self._sp else ():
+            wrap_forward(norm, self._run_norm)
         first_layer.register_forward_pre_hook(self._enter_layers, with_kwargs=True)
         for attention in attentions:
             wrap_forward(attention, partial(self._run_attention, attention))
@@ -101,7 +104,8 @@ class TokenSplit:
             kwargs = self._cut_inputs(kwargs, cut.apply)
         with attending_across_ranks(config, sharded) if over_cp or sharded is not None else nullcontext():
             try:
-                output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
+                with changed(self, "_is_in_the_decoder", True):
+                    output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
             finally:
                 if cut.leave_random_branch:
                     cut.leave_random_branch()
@@ -121,6 +125,11 @@ class TokenSplit:
         if over_cp and sharded is None:
             fields.pop("cache", None)
         return in_asked_form(type(output)(**fields), kwargs.get("return_dict"), config)
+
+    def _run_norm(self, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Called on its own it gets all tokens on every tp rank, whose weight gradients are still summed."""
+        copies = 1 if self._is_in_the_decoder else self._topology.size("tp")
+        return scale_gradient(forward(scale_gradient(hidden, copies), *args, **kwargs), 1 / copies)
 
     def _enter_layers(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cut = kwargs[_KEYWORD]

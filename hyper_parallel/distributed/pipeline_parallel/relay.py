@@ -128,6 +128,11 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         stage = ctx.stage
+        if not torch.autograd._is_checkpoint_valid():  # private; False in a pass that skips part of the graph
+            raise NotImplementedError(
+                "under pp, torch.autograd.grad and backward(inputs=...) would leave the earlier stages "
+                "waiting; call backward(), and read .grad"
+            )
         if stage.ties.before_backward():
             # torch has no public hook for the end of a pass. This runs after the one of `fully_shard`.
             torch.autograd.Variable._execution_engine.queue_callback(stage.ties.after_backward)

@@ -1,7 +1,7 @@
 """One rank's run of layers. The model keeps its code; what other stages hold gives way to placeholders."""
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -28,6 +28,12 @@ class Elsewhere(nn.Module):
     def __init__(self, layer_index: int | None = None, num_embeddings: int | None = None) -> None:
         super().__init__()
         self.layer_index, self.num_embeddings = layer_index, num_embeddings
+        self.hand_over: Callable[[], Tensor] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Without hooks. One that a user means for the real module would read or change another's values."""
+        hidden = self.forward(*args, **kwargs)
+        return self.hand_over() if self.hand_over else hidden
 
     def forward(self, hidden: Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Tensor:
         if cache is not None:  # the model reads the sequence's length from any layer's entry
@@ -75,14 +81,14 @@ class Stage:
         return stage
 
     def drop_the_rest(self, anatomy: Anatomy) -> None:
-        stand_ins: dict[nn.Module, nn.Module] = {
+        stand_ins: dict[nn.Module, Elsewhere] = {
             layer: Elsewhere(index) for index, layer in enumerate(anatomy.layers) if index not in self.layers
         }
         if not self.is_first:
             stand_ins |= {part: Elsewhere(num_embeddings=self._vocab_size) for part in anatomy.before}
             # The decoder may scale what it takes for embeddings, so the layers get the original again.
             for part in (*anatomy.before, anatomy.layers[self.layers.start - 1]):
-                stand_ins[part].register_forward_hook(self._hand_over)
+                stand_ins[part].hand_over = self._hand_over
         if not self.is_last:
             stand_ins |= {part: Elsewhere() for part in (*anatomy.after, *anatomy.heads)}
         for owner in (self.model, anatomy.decoder, anatomy.layers):
@@ -138,7 +144,7 @@ class Stage:
     def _is_asked(self, name: str, inputs: Mapping[str, Any]) -> bool:
         return bool(inputs.get(name, getattr(self._decoder.config, name, False)))
 
-    def _hand_over(self, *_: Any) -> Tensor:
+    def _hand_over(self) -> Tensor:
         if not self._received:
             raise RuntimeError("under pp a part of the model can't be called on its own; call the model")
         return self._received[0].contiguous()
@@ -146,6 +152,11 @@ class Stage:
     def _add_earlier_routers(self, decoder: nn.Module, args: Any, output: Any) -> None:
         if earlier := [each.flatten(0, 1) for each in self._received[1:]]:
             output["router_logits"] = (*earlier, *output.get("router_logits", ()))
+
+
+def unfinished_ties() -> list[nn.Parameter]:
+    """The tied weights that a running backward pass has yet to give the other stage's gradient."""
+    return [weight for stage in _stages if hasattr(stage, "ties") for weight in stage.ties.unfinished()]
 
 
 def stage_holding(weights: Collection[Tensor]) -> Stage | None:

@@ -36,10 +36,16 @@ class TiedWeights:
         """The ones that a norm must not count."""
         return [self._model.get_parameter(name) for name in self.origins] if self._is_last else []
 
+    def own(self) -> list[nn.Parameter]:
+        originals = [self._model.get_parameter(name) for name in self.origins.values() if self._is_first]
+        return originals + self.copies()
+
+    def unfinished(self) -> list[nn.Parameter]:
+        return self._at_rest if self._is_in_backward else []
+
     def before_forward(self) -> None:
         """Runs before `fully_shard` puts gathered parameters in the place of those with the gradients."""
-        originals = [self._model.get_parameter(name) for name in self.origins.values() if self._is_first]
-        self._at_rest, self._is_in_backward = originals + self.copies(), False
+        self._at_rest, self._is_in_backward = self.own(), False
         for number, weight in enumerate(self._at_rest):
             self._agree_on_freezing(number, weight)
             self._take_the_firsts_values(local_part(weight.detach()))

@@ -9,8 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hyper_parallel.distributed.local_view import Use, viewed_parameters
-from hyper_parallel.distributed.reordered_rows.tensor import ReorderedDTensor, converted, kind_for
-from hyper_parallel.distributed.reordered_rows.torch_internals import arrange_broadcast_tensors
+from hyper_parallel.distributed.reordered_rows.tensor import ReorderedDTensor, converted, kind_for, relabelled
+from hyper_parallel.distributed.reordered_rows.torch_internals import (
+    arrange_broadcast_tensors,
+    label_reduced_gradients,
+)
 
 
 def mark_reordered_weights(model: nn.Module) -> None:
@@ -29,6 +32,11 @@ def mark_reordered_weights(model: nn.Module) -> None:
 def _watch_other_loads() -> None:
     register_optimizer_step_pre_hook(_reorder_loaded_state)
     arrange_broadcast_tensors(_at_rest)
+    label_reduced_gradients(_like_its_weight)
+
+
+def _like_its_weight(weight: Tensor | None, gradient: DTensor) -> DTensor:
+    return relabelled(gradient, type(weight)) if isinstance(weight, ReorderedDTensor) else gradient
 
 
 def _reorder_loaded_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

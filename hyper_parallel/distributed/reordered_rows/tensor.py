@@ -56,9 +56,7 @@ class ReorderedDTensor(DTensor):
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if type(value) is DTensor and value.device_mesh.ndim > 1:  # `fully_shard` hands over a bare shard
-            value = relabelled(value, type(self))
-        _GRAD.__set__(self, value)
+        _GRAD.__set__(self, converted(value, type(self)) if isinstance(value, DTensor) else value)
 
     @grad.deleter
     def grad(self) -> None:
@@ -88,8 +86,8 @@ class ReorderedDTensor(DTensor):
         return next(part.values for part in parts_of(self) if part.box.offsets == tuple(index.offset))
 
 
-class _ReadOnly(DTensor):
-    """What stands for a view across reordered rows. It is a copy, so a write to it would be lost."""
+class ReadOnly(DTensor):
+    """Stands for a view across shards or reordered rows. It is a copy, so a write to it would be lost."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -168,10 +166,10 @@ torch.serialization.add_safe_globals([_unpickle])
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs on the shards as they lie where the order doesn't matter, and else on copies in the right one."""
     written = written_by(operator, args, kwargs)
-    if any(isinstance(each, _ReadOnly) for each in written):
+    if any(isinstance(each, ReadOnly) for each in written):
         raise NotImplementedError(
-            f"{operator} can't write through a view of a fused weight, whose shards hold reordered rows; "
-            "change its full_tensor(), and copy_ that back through distribute_tensor"
+            f"{operator} can't write through a view of a fused weight, or a view across a weight's shards; "
+            "assign by index, as in weight[rows] = values, or weight[rows] = weight[rows] * 2"
         )
     values, by_index = [*args, *kwargs.values()], works_on_lists(operator, args)
     if by_index:
@@ -197,7 +195,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
     def output(index: int, tensor: DTensor) -> DTensor:
         kind = kind_at(index, tensor)
-        return _as(tensor, _ReadOnly if operator.is_view and kind is DTensor else kind)
+        return _as(tensor, ReadOnly if operator.is_view and kind is DTensor else kind)
 
     result = operator(
         *(_mapped(operand, each) for each in args),

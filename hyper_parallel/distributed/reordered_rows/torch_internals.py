@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed import _state_dict_utils
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
@@ -13,6 +14,20 @@ def allow_foreach(kind: Any) -> None:
     """One parameter of a class that torch doesn't list would cost an optimizer its fast default."""
     optimizer._foreach_supported_types.append(kind)
     _foreach_utils._foreach_supported_types.append(kind)
+
+
+def label_reduced_gradients(label: Callable[[Any, Any], Any]) -> None:
+    """`fully_shard` makes a plain DTensor of a bare shard, which `label(weight, gradient)` then gets.
+
+    Once it is assigned to `.grad`, nothing tells it from a user's DTensor in the right order.
+    """
+    kind: Any = FSDPParam
+    wrap = kind.to_sharded_dtensor
+
+    def labelled(parameter: Any, shard: Tensor) -> Any:
+        return label(getattr(parameter, "sharded_param", None), wrap(parameter, shard))
+
+    kind.to_sharded_dtensor = labelled
 
 
 def arrange_broadcast_tensors(arrange: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -80,6 +80,7 @@ class SumRows:
     # For a linear that is a block of its own, and so gets its input whole.
     cuts_input: bool = False
     _bias: list[Tensor | None] = field(default_factory=list)
+    _has_run: bool = False
 
     def attach(self, block: nn.Module, linear: nn.Module) -> None:
         linear.register_forward_pre_hook(self._before)
@@ -88,8 +89,21 @@ class SumRows:
             vars(linear)[_WRITTEN_SUM] = self
         else:
             linear.register_forward_hook(self._after, prepend=True)
+        if hasattr(block, COMPUTES_OTHERWISE) and block is not linear:
+            wrap_forward(block, partial(self._require_the_sum, type(block).__name__))
+
+    def _require_the_sum(self, block: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_run = False
+        output = forward(*args, **kwargs)
+        if not self._has_run:
+            raise RuntimeError(
+                f"the local_compute_fn of a {block} never called its output linear, which sums over tp; "
+                "call the module's parts, and don't compute with their weights"
+            )
+        return output
 
     def _before(self, linear: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
+        self._has_run = True
         self._bias[:] = [linear.bias]
         if linear.bias is not None:
             vars(linear)["bias"] = None  # the local view, which ends with this call

@@ -107,3 +107,26 @@ def add_weights_later(mesh, options):
 @pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2", "cp=2", "tp=2"])
 def test_weights_that_nothing_would_reduce_are_refused(ranks, mesh):
     ranks(2).run(add_weights_later, mesh, {})
+
+
+def decode_an_early_layer():
+    model, reference = beside(small_model(), "tp=2", sp=True)
+    for each in (model, reference):
+        output = each(**labelled("unmasked"), output_hidden_states=True)
+        early = each.lm_head(each.model.norm(output.hidden_states[1]))
+        (output.loss + early.logsumexp(-1).mean()).backward()
+    assert_same_gradients(model, reference)
+
+
+def test_under_sp_the_last_norm_can_be_called_on_its_own(ranks):
+    ranks(2).run(decode_an_early_layer)
+
+
+def call_the_decoder(mesh):
+    with pytest.raises(RuntimeError, match="call the model"):
+        beside(small_model(), mesh)[0].model(labelled("unmasked")["input_ids"])
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "cp=2"])
+def test_a_decoder_whose_weights_the_model_gathers_is_refused(ranks, mesh):
+    ranks(2).run(call_the_decoder, mesh)

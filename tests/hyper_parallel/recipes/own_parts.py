@@ -70,3 +70,7 @@ def unmarked(module, module_fqn, context):
 
 def gated_product(module, hidden, *, factor):
     return module.down_proj(module.act_fn(module.gate_proj(hidden)) * module.up_proj(hidden) * factor)
+
+
+def past_the_output(module, hidden):
+    return module.up_proj(hidden) @ module.down_proj.weight.to_local().T

@@ -127,6 +127,17 @@ def test_compute_functions_and_layouts_give_the_references_gradients(ranks, tmp_
     ]
 
 
+def compute_without_the_sum(path):
+    model = parallelize(small_model(), mesh_of("tp=2"), path)
+    with pytest.raises(RuntimeError, match="never called its output linear"):
+        model(**labelled("unmasked"))
+
+
+def test_a_compute_function_must_call_the_linear_that_sums(ranks, tmp_path):
+    entry = f"{{match: '*.mlp', style: mlp, local_compute_fn: {{_target_: {OWN}.past_the_output}}}}"
+    ranks(2).run(compute_without_the_sum, written(tmp_path, entry))
+
+
 def export(path, folder):
     save_pretrained(parallelize(small_model(), mesh_of("tp=2"), path), folder)
 

@@ -89,3 +89,13 @@ def test_a_model_is_not_exported_under_an_older_adapter(tmp_path):
     (model := adapted(whole_model(), "wrapper")).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="holds an adapter, which transformers would load on top"):
         save_pretrained(model.merge_and_unload(), tmp_path)
+
+
+def split_the_wrapper(mesh):
+    with pytest.raises((ValueError, NotImplementedError), match=r"split its get_base_model\(\)"):
+        split(adapted(whole_model(), "wrapper"), mesh)
+
+
+@pytest.mark.parametrize("mesh", ["fsdp=2", "pp=2"])
+def test_a_refused_wrapper_names_the_model_to_split(ranks, mesh):
+    ranks(2).run(split_the_wrapper, mesh)
