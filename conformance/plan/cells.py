@@ -51,11 +51,16 @@ def default_cells(family: Family, axes: Axes) -> list[Cell]:
     cells = cells_on(family, meshes[0]) if meshes else []
     for mesh in meshes[1:]:
         cells += _on_a_further_mesh(family, mesh, cells)
-        # Without a tie, a window or an odd length, these two axes may take another path.
-        if cells[-1].mesh != mesh or (mesh.size("pp", "cp") > 1 and str(mesh) != UNEVEN_CP):
+        # Without a tie, a window or an odd length, pp and cp may take another path.
+        # And only `base` has packed rows with labels, which a loss over replicas may get wrong.
+        if cells[-1].mesh != mesh or (mesh.size("pp", "dp", "cp") > 1 and str(mesh) != UNEVEN_CP):
             cells.append(Cell(base, mesh, ("backward",), is_brief=True))
-    hardest = named_models(family).get(f"{SIZES}1", base)
-    return cells + [Cell(hardest, mesh, ("backward", "step")) for mesh in crossed_meshes(family, axes)]
+        if mesh.options or mesh.names == ["tp"]:
+            cells += _with_ordinary_sizes(family, mesh, cells)
+    for mesh in crossed_meshes(family, axes):
+        cells.append(Cell(named_models(family).get(f"{SIZES}1", base), mesh, ("backward", "step")))
+        cells += _with_ordinary_sizes(family, mesh, cells)
+    return cells
 
 
 def meshes_for(family: Family, variant: Variant, axes: Axes) -> list[Mesh]:
@@ -94,6 +99,15 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
     for number, model in enumerate(_cover(family, wanted, mesh)):
         is_brief = number > 0 or mesh.names == ["tp"]
         yield Cell(model, mesh, _BRIEF if is_brief else checks, is_brief)
+
+
+def _with_ordinary_sizes(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> list[Cell]:
+    """A port may leave whole what it can't divide, and then awkward sizes never reach its split."""
+    base = family.variants[0]
+    ordinary = named_models(family).get(SWITCHES, base)
+    if any(cell.mesh == mesh and cell.variant in (base, ordinary) for cell in earlier):
+        return []
+    return [Cell(ordinary, mesh, ("backward",), is_brief=True)]
 
 
 def _cover(family: Family, conditions: Collection[Variant], mesh: Mesh) -> Iterator[Variant]:
