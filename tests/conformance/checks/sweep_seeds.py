@@ -18,8 +18,7 @@ SEEDS = {"float64": range(20), "float32": range(5), "bfloat16": range(5)}
 FIRST_VARIANT = {"bfloat16": 1, "float32": 6, "float64": 11}
 
 
-def statuses(name, setup, dtype, seed, checks):
-    _, family, _, mesh = setup.split()
+def statuses(name, family, mesh, dtype, seed, checks):
     variants = [variant.name for variant in FAMILIES[family].variants]
     first = (FIRST_VARIANT[dtype] + seed) % len(variants)
     for variant in variants[first:] + variants[:first]:
@@ -48,9 +47,9 @@ def main(plan, checks):
     for dtype, seeds in plan:
         for seed in seeds:
             counts = Counter()
-            for setup, names in CORRECT.items():
+            for (family, mesh), names in CORRECT.items():
                 for name in names:
-                    counts.update(statuses(name, setup, dtype, seed, checks))
+                    counts.update(statuses(name, family, mesh, dtype, seed, checks))
             print(f"{dtype}, seed {seed}: {dict(counts)}", flush=True)
             total += counts
     print(f"in all: {dict(total)}")

@@ -1,45 +1,165 @@
+"""Holds the default plan to catching every planted fault. Only the case that catches each one is judged."""
+
 import functools
 import re
+from dataclasses import dataclass, replace
 
 import pytest
 
-from tests.conformance.checks.planted import CORRECT, FAULTY, TP, VL
-from tests.running import ROOT, port, run_pytest, with_ports
+from conformance.families.catalogue import FAMILIES
+from conformance.importing import load_object
+from conformance.judge.process import JudgeProcess
+from conformance.plan.cases import PortSpec
+from conformance.plan.conditions import find_variant
+from conformance.plan.limits import Limits
+from conformance.plan.meshes import AXES, OPTIONS, parse_mesh
+from conformance.plan.narrowing import Narrower
+from conformance.plan.selection import Selection, select_cases
+from conformance.ports.built_in import LIBRARY_PORT
+from conformance.ports.declaration import Declaration
+from tests.conformance.checks.planted import CORRECT, FAULTY, HIDDEN_ON, SAME_CONDITION
+from tests.running import ROOT, port
 
-# Keeps, of the default level's cases, those that are listed in the environment.
-CHOOSER = """
-import os
+CORRECT_NAMES = {name for names in CORRECT.values() for name in names}
+FAULTY_NAMES = {name for faults in FAULTY.values() for name in faults}
+EVERY_AXIS = Declaration.of(AXES + OPTIONS)
 
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if item.callspec.id in os.environ["WANTED"].splitlines()]
-"""
+
+@dataclass(frozen=True)
+class Fault:
+    family: str
+    mesh: str
+    model: str
+    name: str
+    check: str
+    where: str
+    condition: str | None = None
+
+    def __str__(self):
+        return f"{self.family}-{self.model}-{self.mesh}-{self.name}"
+
+
+# In the table's order, which keeps each reference's results for the next fault.
+FAULTS = [Fault(*cell, name, *row) for cell, faults in FAULTY.items() for name, row in faults.items()]
+
+
+def first_row_of(name):
+    return next(fault for fault in FAULTS if fault.name == name)
+
+
+def read_ports():
+    """Each faulty port's declaration and twin. Runs in the judge's process, which has all imports at hand."""
+    found = {}
+    for name in FAULTY_NAMES:
+        kind = load_object(port(name))
+        bases = [each.__name__ for each in kind.__mro__]
+        twins = [each for base in bases for each in CORRECT_NAMES if each.endswith(f":{base}")]
+        found[name] = Declaration.of(kind.axes, kind.checks, kind.offers), twins[0] if twins else LIBRARY_PORT
+    return found
+
+
+def spec_of(name):
+    return PortSpec(name, name if name == LIBRARY_PORT else port(name))
+
+
+def selection_of(family, spec):
+    """What `--hp-family` and `--hp-port` ask for, with no other option."""
+    return Selection(
+        families=[FAMILIES[family]],
+        ports=[spec],
+        meshes=[],
+        checks=[],
+        variants=[],
+        overrides=(),
+        checkpoint=None,
+        level="quick",
+        dtype="float64",
+        seed=0,
+        timeout=20,
+        limits=Limits(),
+        rules=LIBRARY_PORT,
+    )
+
+
+@functools.cache
+def default_plan(family, declared):
+    cases = select_cases(selection_of(family, PortSpec("any", "any", declared=declared)))
+    return {(str(case.mesh), case.subject.variant.name, case.check): case for case in cases}
+
+
+def planned(fault, declared):
+    return default_plan(fault.family, declared).get((fault.mesh, fault.model, fault.check))
+
+
+class Bench:
+    def __init__(self, judge):
+        self.judge = judge
+        self.ports = judge.ask(f"{__name__}:read_ports")
+        self.results = functools.cache(self._results)
+
+    def declared(self, fault):
+        return self.ports[fault.name][0]
+
+    def twin(self, fault):
+        return self.ports[fault.name][1]
+
+    def case(self, fault, name):
+        """The briefer of the cases that this port, and one with every axis, get."""
+        cases = [case for each in (self.declared(fault), EVERY_AXIS) if (case := planned(fault, each))]
+        assert cases, "the default plan has no such case"
+        return replace(max(cases, key=lambda case: case.is_brief), port=spec_of(name))
+
+    def verdict(self, case):
+        """The last result: those before it are refusals, after which the judge went on."""
+        return self.results(case)[-1]
+
+    def _results(self, case):
+        return list(Narrower(self.judge.judge, is_known=lambda case, where: False).results(case))
 
 
 @pytest.fixture(scope="module")
-def findings(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("planted")
-    (folder / "conftest.py").write_text(CHOOSER)
-
-    @functools.cache
-    def of(setup):
-        _, family, _, mesh = setup.split()
-        wanted = [
-            f"{family}-{variant}-{mesh}-{check}-{port(name)}"
-            for name, (variant, check, _) in FAULTY[setup].items()
-        ]
-        run = run_pytest(
-            f"{setup} --hp-timeout 20", *with_ports(*FAULTY[setup]), cwd=folder, WANTED="\n".join(wanted)
-        )
-        return {name: run.only(port=port(name))["finding"] for name in FAULTY[setup]}
-
-    return of
+def bench():
+    judge = JudgeProcess()
+    yield Bench(judge)
+    judge.close()
 
 
-@pytest.mark.parametrize(("setup", "name"), [(setup, name) for setup in FAULTY for name in FAULTY[setup]])
-def test_the_fault_is_caught_and_located(findings, setup, name):
-    finding = findings(setup)[name]
-    assert finding, "it passed"
-    assert FAULTY[setup][name][2] in finding["where"], finding["message"]
+def require_a_pass(result):
+    assert result.outcome.status == "passed", result.outcome.finding or result.outcome.reason
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=str)
+def test_the_fault_is_caught_and_located_and_its_twin_passes(bench, fault):
+    require_a_pass(bench.verdict(bench.case(fault, bench.twin(fault))))
+    result = bench.verdict(bench.case(fault, fault.name))
+    assert (finding := result.outcome.finding), f"it {result.outcome.status}: {result.outcome.reason}"
+    assert fault.where in finding.where, finding.message
+    assert [each.name for each in result.conditions] == ([fault.condition] if fault.condition else [])
+
+
+def test_the_default_plan_has_a_case_that_catches_each_fault(bench):
+    assert {fault.name for fault in FAULTS if planned(fault, bench.declared(fault))} == FAULTY_NAMES
+
+
+def test_a_port_with_every_axis_gets_those_cases_too():
+    """It gets fewer cells on a further mesh than a port that has only this one."""
+    on_its_meshes = [
+        fault
+        for fault in FAULTS
+        if any(mesh == fault.mesh for mesh, _, _ in default_plan(fault.family, EVERY_AXIS))
+    ]
+    caught = {fault.name for fault in on_its_meshes if planned(fault, EVERY_AXIS)}
+    assert caught == {fault.name for fault in on_its_meshes}
+
+
+@pytest.mark.parametrize(("name", "mesh"), [(name, mesh) for name in HIDDEN_ON for mesh in HIDDEN_ON[name]])
+def test_the_fault_needs_its_mesh(bench, name, mesh):
+    case = bench.case(first_row_of(name), name)
+    require_a_pass(bench.verdict(replace(case, mesh=parse_mesh(mesh))))
+
+
+def message_of(bench, name):
+    return bench.verdict(bench.case(first_row_of(name), name)).outcome.finding.message
 
 
 @pytest.mark.parametrize(
@@ -52,8 +172,8 @@ def test_the_fault_is_caught_and_located(findings, setup, name):
         ("OneRankSkipsASum", "all_reduce of 7168 x float64 in model.layers.0.mlp.down_proj"),
     ],
 )
-def test_findings_name_the_likely_cause(findings, name, words):
-    assert words in findings(TP)[f"faulty_tp:{name}"]["message"]
+def test_findings_name_the_likely_cause(bench, name, words):
+    assert words in message_of(bench, f"faulty_tp:{name}")
 
 
 @pytest.mark.parametrize(
@@ -71,26 +191,28 @@ def test_findings_name_the_likely_cause(findings, name, words):
         ("OneRankReadsTheWholeFolder", "more than its own shards on rank 1\n"),
     ],
 )
-def test_checkpoint_findings_name_the_part_of_the_check(findings, name, words):
-    assert words in findings(TP)[f"checkpoints:{name}"]["message"]
+def test_checkpoint_findings_name_the_part_of_the_check(bench, name, words):
+    assert words in message_of(bench, f"checkpoints:{name}")
 
 
-@pytest.mark.parametrize("setup", CORRECT)
-def test_the_ports_that_they_spoil_pass(setup):
-    run = run_pytest(f"{setup} --hp-variant base,sequence_length", *with_ports(*CORRECT[setup]))
-    assert not run.where(status="failed")
-    for name in CORRECT[setup]:
-        assert {case["check"] for case in run.where(port=port(name), status="passed")} >= {"backward", "step"}
+@pytest.mark.parametrize(("family", "mesh"), CORRECT)
+def test_correct_ports_that_are_nobodys_twin_pass(bench, family, mesh):
+    twins = {bench.twin(fault) for fault in FAULTS}
+    for name in (name for name in CORRECT[family, mesh] if name not in twins):
+        selection = selection_of(family, spec := spec_of(name))
+        base = find_variant(FAMILIES[family], "base")
+        for check in ("backward", "step"):
+            require_a_pass(
+                bench.verdict(selection.case(FAMILIES[family], base, spec, parse_mesh(mesh), check))
+            )
 
 
-def test_the_dealt_tower_passes_with_another_merge_size():
-    run = run_pytest(f"{VL} --hp-variant num_heads+spatial_merge_size", *with_ports(*CORRECT[VL]))
-    assert not run.where(status="failed")
-    assert {case["check"] for case in run.where(status="passed")} >= {"backward", "generation"}
+def test_every_condition_has_a_fault_of_its_own():
+    conditions = {each.name for family in FAMILIES.values() for each in family.variants[1:]}
+    assert {SAME_CONDITION.get(name, name) for name in conditions} <= {fault.condition for fault in FAULTS}
 
 
 def test_every_port_in_the_folder_is_listed():
-    listed = {name for table in (CORRECT, FAULTY) for names in table.values() for name in names}
     for path in (ROOT / "fixtures/ports").glob("*.py"):
         for name in re.findall(r"^class (\w+)\((?!nn\.|torch\.)", path.read_text(), re.MULTILINE):
-            assert f"{path.stem}:{name}" in listed
+            assert f"{path.stem}:{name}" in CORRECT_NAMES | FAULTY_NAMES
