@@ -9,6 +9,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.warm_server import lend
+
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-P", "-m", "pytest"]
 
@@ -35,12 +37,15 @@ def environment(**more):
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | more
 
 
-def run_pytest(arguments, *more, cwd=ROOT, report=True, **variables):
+def run_pytest(arguments, *more, cwd=ROOT, report=True, cold=False, **variables):
+    """With `cold`, `variables`, workers or coverage, the run starts its own server, as a user's does."""
     with tempfile.TemporaryDirectory() as folder:
         command = [*PYTEST, *shlex.split(arguments), *map(str, more), *[f"--hp-report={folder}"] * report]
         if cwd == ROOT:
             command += ["-p", "no:cacheprovider"]
-        ended = subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True)
+        is_cold = cold or variables or any(word.startswith(("-n", "--hp-cov")) for word in command)
+        how = {"env": environment(**variables)} if is_cold else lend(environment())
+        ended = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **how)
         written = Path(folder, "report.json")
         contents = json.loads(written.read_text()) if written.exists() else {}
     return Run(ended.returncode, ended.stdout + ended.stderr, contents)

@@ -38,11 +38,7 @@ class Stored:
         return any(entry.covers(case.id) for entry in self._naming(case.subject.variant))
 
     def _naming(self, variant: Variant) -> Iterator[KnownFailure]:
-        return (
-            entry
-            for entry in self.known_failures
-            if f"-{variant.name}-" in entry.cases
-        )
+        return (entry for entry in self.known_failures if f"-{variant.name}-" in entry.cases)
 
 
 def with_stored_cases(planned: list[Case], selection: Selection, stored: Stored) -> list[Case]:

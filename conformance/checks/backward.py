@@ -36,7 +36,9 @@ def run(trial: Trial) -> dict[str, list[str]]:
         collectives = judge_program(
             trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings
         )
-    if with_labels and trial.case.subject.variant == BASE:
+    # A loss over replicas may mistake packed rows, so it meets them on any model.
+    has_replicas = trial.case.mesh.data_shards > 1 and not trial.case.is_brief
+    if with_labels and (trial.case.subject.variant == BASE or has_replicas):
         judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
     for program in labelled_steps(trial) if _LABELLED in names and not trial.case.is_brief else ():
         judge_program(trial, program, holdings)

@@ -20,6 +20,7 @@ from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Launcher
 from conformance.ranks.pool import RankPool
 from conformance.ranks.quota import Quota
+from conformance.ranks.worker import is_harness_file
 from conformance.reference.precision import runnable
 
 
@@ -62,4 +63,5 @@ def declaration_of(
         try:
             return pool.run(describe_port, port)[0].declared
         except (Failure, Refusal, Skip) as error:
-            return str(error)
+            lines = str(error).splitlines()
+            return "\n".join(line for line in lines if not is_harness_file(line.strip()))

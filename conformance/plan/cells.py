@@ -51,8 +51,7 @@ def default_cells(family: Family, axes: Axes) -> list[Cell]:
     cells = cells_on(family, meshes[0]) if meshes else []
     for mesh in meshes[1:]:
         cells += _on_a_further_mesh(family, mesh, cells)
-        # Without a tie, a window or an odd length, pp and cp may take another path.
-        # And only `base` has packed rows with labels, which a loss over replicas may get wrong.
+        # Without a tie, a window or odd lengths, these axes may take another path.
         if cells[-1].mesh != mesh or (mesh.size("pp", "dp", "cp") > 1 and str(mesh) != UNEVEN_CP):
             cells.append(Cell(base, mesh, ("backward",), is_brief=True))
         if mesh.options or mesh.names == ["tp"]:
@@ -97,8 +96,10 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
     if mesh.size("pp", "fsdp") > 1:  # the weights are split in another way
         checks.append("checkpoint")
     for number, model in enumerate(_cover(family, wanted, mesh)):
-        is_brief = number > 0 or mesh.names == ["tp"]
-        yield Cell(model, mesh, _BRIEF if is_brief else checks, is_brief)
+        if mesh.names == ["tp"]:  # some ranks share a head there, which a norm may count twice
+            yield Cell(model, mesh, (*_BRIEF, "step"), is_brief=True)
+        else:
+            yield Cell(model, mesh, _BRIEF if number else checks, is_brief=number > 0)
 
 
 def _with_ordinary_sizes(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> list[Cell]:

@@ -6,6 +6,7 @@ import subprocess
 import sysconfig
 
 from tests.running import ROOT, environment
+from tests.warm_server import lend
 
 
 def blocks(page, language):
@@ -30,5 +31,6 @@ def run_shell(script, folder):
         PATH=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
         PYTEST_ADDOPTS="--hp-variant base --hp-mesh tp=2 --hp-check backward",
     )
-    ended = subprocess.run(["sh", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+    how = {"env": variables} if re.search(r" -n |--hp-cov|torchrun", script) else lend(variables)
+    ended = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True, **how)
     return ended.returncode, ended.stdout + ended.stderr

@@ -31,5 +31,5 @@ def test_faults_in_the_librarys_own_step_are_caught(tmp_path):
     in_loss = run.only(port="ports.py:DropsTheSmoothing")["finding"]
     in_gradients = run.only(port="ports.py:AveragesTheBatchesMeans")["finding"]
     assert in_loss["where"] == "loss"
-    assert "hyper_parallel.train_step" in in_loss["message"]
+    assert "train_with_own_step" in in_loss["message"]
     assert "first wrong gradient" in in_gradients["message"]

@@ -54,7 +54,9 @@ def summary(found):
 def test_a_failure_is_narrowed_to_what_it_needs(needed, name):
     found, judged = results([(needed, failing_at("mlp"))])
     assert summary(found) == [("sizes1", name, "failed")]
-    assert found[0].explained.finding.message.endswith(f"show it: {', '.join(needed)}" if needed else "base fails too")
+    assert found[0].explained.finding.message.endswith(
+        f"show it: {', '.join(needed)}" if needed else "base fails too"
+    )
     assert len(judged) <= 2 + 8 * len(needed)
 
 

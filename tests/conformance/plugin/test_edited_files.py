@@ -1,5 +1,6 @@
 """Lists, snapshots, ini files and folders, as users edit and share them."""
 
+import contextlib
 import json
 
 import pytest
@@ -13,6 +14,7 @@ from conformance.plugin.settings.reading import read_settings
 from conformance.plugin.settings.request import Request
 from conformance.report.records import write_report
 from tests.running import ROOT, run_pytest
+from tests.warm_server import BorrowedServer
 
 CASE = "qwen3-base-dp=2,tp=2-forward"
 NO_CASE = "--hp-family qwen3 -k none_of_them"
@@ -22,15 +24,17 @@ NO_CASE = "--hp-family qwen3 -k none_of_them"
 def settings(tmp_path, monkeypatch):
     """Of one case, in a project with `port.py` and `mine/port.py`. Keywords are ini keys without `hp_`."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("conformance.judge.process.Server", BorrowedServer)
     for folder in (".", "mine", "C# #1"):
         (tmp_path / folder).mkdir(exist_ok=True)
-        (tmp_path / folder / "port.py").touch()
+        (tmp_path / folder / "port.py").write_text("def f(model, mesh):\n    return model\n")
 
     def read(text="", *, cwd=".", **given):
         (tmp_path / "list.txt").write_text(text, "utf-8")
         given = {"families": "qwen3", "variants": "base", "meshes": "dp=2,tp=2", "checks": "forward", **given}
         typed = {option: [given[option.ini[3:]]] for option in OPTIONS if option.ini[3:] in given}
-        return read_settings(Request(typed, tmp_path / cwd, []), JudgeProcess())
+        with contextlib.closing(JudgeProcess()) as judge:
+            return read_settings(Request(typed, tmp_path / cwd, []), judge)
 
     return read
 

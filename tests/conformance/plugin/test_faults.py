@@ -41,7 +41,7 @@ def runs(folder):
     ) as process:
         try:
             ports = ["--hp-port=hyper_parallel", *with_ports(*(f"disruptive:{name}" for name in DISRUPTIVE))]
-            disrupted = run_pytest(UPDATE, *ports, cwd=folder)
+            disrupted = run_pytest(UPDATE, *ports, cwd=folder, cold=True)
             wait_until((folder / "stalled").exists, 120)
             meanwhile = Run(None, "", json.loads(report.read_text()))
         finally:

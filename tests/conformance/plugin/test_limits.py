@@ -99,8 +99,8 @@ def test_a_builder_that_never_returns_is_a_usage_error(project):
 def test_each_limit_costs_one_case_and_is_named(project):
     (project / "pytest.ini").write_text("[pytest]\nhp_rank_output = 1\n")
     run = run_pytest(
-        "--hp-family qwen3 --hp-variant base,num_hidden_layers+tie_word_embeddings --hp-mesh tp=1 --hp-check forward",
-        *("--hp-rank-memory=0.9", "--hp-max-modules=50"),
+        "--hp-family qwen3 --hp-variant base,num_hidden_layers+tie_word_embeddings --hp-mesh tp=1",
+        *("--hp-check=forward", "--hp-rank-memory=0.9", "--hp-max-modules=50"),
         *(f"--hp-port=ports.py:{name}" for name in ("hoards", "floods", "replicates")),
         cwd=project,
     )

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from conformance.families.catalogue import FAMILIES
+from tests.models import small_model
 from tests.running import ROOT, run_pytest
 
 ON_EVERY_MESH = {"inventory", "forward", "backward", "step", "checkpoint", "generation", "sampling"}
@@ -36,7 +37,7 @@ def test_the_gate_has_every_family_and_every_axis():
     )
 
 
-def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_with_two_workers(tmp_path):
+def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_under_xdist(tmp_path):
     source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
     for package in ("hyper_parallel", "conformance"):
         shutil.copytree(ROOT / package, source / package)
@@ -60,7 +61,7 @@ def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_with_two_workers(tmp_pat
     empty.mkdir()
     installed = set(site.rglob("*"))
 
-    arguments = "--hp-family qwen3,qwen2_5_vl --hp-variant base --hp-mesh tp=2 -n 2 -v -p no:cacheprovider"
+    arguments = "--hp-family qwen2_5_vl --hp-variant base --hp-mesh tp=2 -n 2 -v -p no:cacheprovider"
     run = run_pytest(arguments, cwd=empty, PYTHONPATH=str(site), PYTHONDONTWRITEBYTECODE="1")
 
     assert_all_passed(run)
@@ -73,7 +74,14 @@ def test_a_wheel_from_a_git_url_runs_in_an_empty_folder_with_two_workers(tmp_pat
 
 
 def test_real_weights_pass():
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    run = run_pytest(f"--hp-model {model} --hp-mesh tp=2 --hp-check inventory,forward,generation")
+    run = run_pytest("--hp-model HuggingFaceTB/SmolLM2-135M-Instruct --hp-mesh tp=2 --hp-check generation")
     assert_all_passed(run)
-    assert [case["family"] for case in run.cases] == ["llama"] * 3
+    assert [case["family"] for case in run.cases] == ["llama"]
+
+
+def test_a_model_folder_passes_and_gets_one_check_on_further_axes(tmp_path):
+    small_model().save_pretrained(tmp_path)
+    run = run_pytest(f"--hp-model {tmp_path} --hp-mesh tp=2 --hp-check inventory,forward,backward")
+    assert_all_passed(run)
+    planned = run_pytest(f"--hp-model {tmp_path} --collect-only -q", report=False).output
+    assert re.findall(r"base-cp=2-(\w+)", planned) == ["forward"]

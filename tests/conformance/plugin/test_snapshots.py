@@ -19,21 +19,23 @@ def snapshots(tmp_path):
 
 def test_missing_and_changed_snapshots_fail_and_reformatted_ones_pass(snapshots):
     (snapshots / "qwen3/inventory/base-tp=2.json").unlink()
-    changed = snapshots / "qwen3/inventory/base-tp=4.json"
+    changed = snapshots / "qwen3/inventory/switches-tp=2.json"
     changed.write_text(changed.read_text().replace("Shard(1)", "Shard(0)"))
     resaved = snapshots / "qwen3/generation/base-tp=2.json"
     text = json.dumps(json.loads(resaved.read_text()), indent=4)
     resaved.write_text(text, encoding="utf-8-sig", newline="\r\n")
 
-    merged = snapshots / "qwen3/generation/base-tp=4.json"
+    merged = snapshots / "qwen3/generation/switches-tp=2.json"
     first_key = next(iter(json.loads(merged.read_text())))
     merged.write_text(merged.read_text().replace("{", f'{{"{first_key}": "theirs",', 1))
 
-    run = run_pytest(SELECTION, cwd=snapshots.parent)
+    run = run_pytest(f"{SELECTION} --hp-variant switches --hp-mesh tp=2", cwd=snapshots.parent)
 
-    assert run.only(check="generation", mesh="tp=2")["status"] == "passed"
-    assert "theirs" in run.only(check="generation", mesh="tp=4")["finding"]["message"]
-    missing, differing = (run.only(check="inventory", mesh=mesh)["finding"] for mesh in ("tp=2", "tp=4"))
+    assert run.only(check="generation", variant="base")["status"] == "passed"
+    assert "theirs" in run.only(check="generation", variant="switches")["finding"]["message"]
+    missing, differing = (
+        run.only(check="inventory", variant=name)["finding"] for name in ("base", "switches")
+    )
     assert missing["kind"] == differing["kind"] == "snapshot"
     assert "no snapshot" in missing["message"]
     assert "down_proj" in differing["message"]

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(folder):
     ports = with_ports(*(f"unruly:{name}" for name in [*UNRULY, "replicates"]))
-    return run_pytest(f"{ONE_CASE} --hp-timeout 3 --junitxml junit.xml", *ports, cwd=folder)
+    return run_pytest(f"{ONE_CASE} --hp-timeout 3 --junitxml junit.xml", *ports, cwd=folder, cold=True)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from conformance.families.catalogue import FAMILIES
 from tests.models import small_model
 from tests.running import ROOT, run_pytest
 
@@ -110,14 +111,14 @@ def test_names_ignore_case_and_punctuation(project):
     assert {case.partition("-")[0] for case in collected(run)} == {"qwen2_5_vl", "llama"}
 
 
-def test_the_quick_level_has_every_variant_and_check_and_full_has_more(project):
+def test_the_quick_level_has_every_check_and_full_has_each_variant_alone(project):
     quick, full = (
         set(collected(run_pytest(f"--hp-family qwen3 --hp-level {level} --co -q", cwd=project)))
         for level in ("quick", "full")
     )
-    assert quick < full
-    for part in (1, 3):
-        assert {case.split("-")[part] for case in quick} == {case.split("-")[part] for case in full}
+    assert {case.split("-")[3] for case in quick} == {case.split("-")[3] for case in full}
+    assert {case.split("-")[2] for case in quick} < {case.split("-")[2] for case in full}
+    assert {case.split("-")[1] for case in full} == {each.name for each in FAMILIES["qwen3"].variants}
 
 
 def test_ini_keys_give_defaults_and_flags_win(project):
