@@ -49,7 +49,7 @@ def run(trial: Trial, *, resume: bool = False) -> None:
     schedule = remembered(subject, ("schedule", shards, clips), lambda: _schedule(subject, shards, clips))
     observe = partial(_on_reference, subject=subject, shards=shards, schedule=schedule)
     expected, results = trial.run_beside(
-        lambda: remembered(subject, (shards, schedule), lambda: expect(subject, observe)),
+        lambda: remembered(subject, (shards, schedule), lambda: expect(subject, observe, lazily=True)),
         lambda truth: truth.routing,
         _on_port,
         schedule,

@@ -1,7 +1,7 @@
 """How far a right port may be from the reference, derived from the reference's sensitivity to rounding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,11 +35,15 @@ def distance(found: Tensor, expected: Tensor) -> float:
 
 @dataclass
 class Expected:
-    """A reference tensor in float64. `noise` is the most that any rounded run of the reference moved it."""
+    """A reference tensor in float64. `noise` is the most that any rounded run of the reference moved it.
+
+    Those runs can only widen the bound, so `run_probes` may put them off until an error exceeds the least.
+    """
 
     value: Tensor
     dtype: torch.dtype
     noise: float = 0.0
+    run_probes: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         self.scale = largest(self.value.nan_to_num(math.nan, 0, 0))
@@ -49,7 +53,21 @@ class Expected:
 
     @property
     def bound(self) -> float:
-        return _HEADROOM * max(self.noise, torch.finfo(working_dtype(self.dtype)).eps * self.scale)
+        if self.run_probes:
+            self.run_probes()
+        return max(_HEADROOM * self.noise, self.least_bound)
+
+    @property
+    def least_bound(self) -> float:
+        return _HEADROOM * torch.finfo(working_dtype(self.dtype)).eps * self.scale
+
+    def allows(self, error: float) -> bool:
+        return error <= self.least_bound or error <= self.bound
+
+    @property
+    def is_telling(self) -> bool:
+        """Zeros would not pass. While the probes are put off, all that passed was within the least bound."""
+        return not self.scale or (self.least_bound if self.run_probes else self.bound) < self.scale
 
     def reading(self, name: str, error: float) -> Reading:
         return Reading(name, error / (self.scale or 1), self.bound / (self.scale or 1))

@@ -23,7 +23,7 @@ def compare_output(name: str, by_rank: Mapping[int, Tensor | None], expected: Ex
             "structure", name, misshapen, f"{name} on {name_ranks(misshapen)}: shape {shapes}, for {during}"
         )
     errors = {rank: distance(tensor, expected.value) for rank, tensor in found.items()}
-    if wrong := [rank for rank, error in errors.items() if error > expected.bound]:
+    if wrong := [rank for rank, error in errors.items() if not expected.allows(error)]:
         lines = [
             f"wrong {name} on {name_ranks(wrong)}, for {during}",
             expected.describe(max(errors.values())),
@@ -51,24 +51,27 @@ def misfits(
     """For tensors laid out like the weights: every copy of every element must be the reference's."""
     found = {}
     readings: list[Reading] = []
+    worst: dict[str, float] = {}
     for name, expected in by_weight.items():
         parts, absent = [], set()
         errors: dict[int, float] = {}
         for piece in pieces[name]:
             wanted = piece.of_reference(expected.value)
             local = by_rank[piece.rank].get(piece.local_name)
-            if local is None and largest(wanted) > expected.bound:
+            if local is None and not expected.allows(largest(wanted)):
                 absent.add(piece.rank)
             part = torch.zeros_like(wanted) if local is None else piece.of_local(local)
             parts.append((piece.reference_index, part))
             errors[piece.rank] = max(errors.get(piece.rank, 0.0), distance(part, wanted))
-        readings.append(expected.reading(name, max(errors.values(), default=0.0)))
+        worst[name] = max(errors.values(), default=0.0)
         if absent:
             found[name] = Misfit(absent, None, readings)
-        elif wrong := {rank for rank, error in errors.items() if error > expected.bound}:
+        elif wrong := {rank for rank, error in errors.items() if not expected.allows(error)}:
             found[name] = Misfit(
                 wrong, partial(_details, max(errors.values()), parts, expected, noun), readings
             )
+    if found:
+        readings += [by_weight[name].reading(name, error) for name, error in worst.items()]
     return found
 
 

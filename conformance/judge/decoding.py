@@ -90,7 +90,7 @@ def follow(subject: Subject, arguments: dict[str, Any], tokens: Tensor) -> Truth
     def observe(reference: Any) -> dict[str, Tensor]:
         return {"logits": _forced(arguments, tokens, reference).masked_fill(~live[..., None], 0)}
 
-    expected = expect(subject, observe)
+    expected = expect(subject, observe, lazily=True)
     return Truth(arguments, tokens, live, expected.tensors["logits"], expected.routing)
 
 
@@ -138,7 +138,7 @@ def logits_problem(decoded: Decoded, truth: Truth, row: int, step: int) -> str |
         return None
     error = distance(decoded.logits[row, step], truth.logits.value[row, step])
     return (
-        f"wrong logits in row {row}: {truth.logits.describe(error)}" if error > truth.logits.bound else None
+        None if truth.logits.allows(error) else f"wrong logits in row {row}: {truth.logits.describe(error)}"
     )
 
 

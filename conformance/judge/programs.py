@@ -121,7 +121,7 @@ def _expect(subject: Subject, shards: int, program: Program) -> Expectations[Key
                 )
         return seen
 
-    return remembered(subject, (shards, program), lambda: expect(subject, observe))
+    return remembered(subject, (shards, program), lambda: expect(subject, observe, lazily=True))
 
 
 def record_backward_order(model: nn.Module) -> dict[str, None]:

@@ -79,11 +79,11 @@ class Trial:
         return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]
 
     def relies_on(self, output: Expected) -> None:
-        self._bounds_are_telling.append(output.bound < output.scale or not output.scale)
+        self._bounds_are_telling.append(output.is_telling)
 
     def relies_on_most(self, by_weight: Collection[Expected]) -> None:
         """Some gradients are zero but for rounding, so single ones don't count."""
-        if 2 * sum(0 < tensor.scale <= tensor.bound for tensor in by_weight) > len(by_weight):
+        if 2 * sum(not tensor.is_telling for tensor in by_weight) > len(by_weight):
             raise Skip(f"in {self.case.subject.dtype}, rounding alone moves most gradients too far to judge")
 
     def require_telling_bounds(self) -> None:

@@ -50,23 +50,44 @@ def exact_reference(subject: Subject) -> nn.Module:
 
 
 def expect(
-    subject: Subject, observe: Callable[[nn.Module], Mapping[Key, Tensor]], *, must_be_finite: bool = True
+    subject: Subject,
+    observe: Callable[[nn.Module], Mapping[Key, Tensor]],
+    *,
+    must_be_finite: bool = True,
+    lazily: bool = False,
 ) -> Expectations[Key]:
-    """Calls `observe` on the exact reference first, then on the rounded ones."""
+    """Calls `observe` on the exact reference first, then on the rounded ones.
+
+    `lazily`: in float64, those wait until a bound is needed. A right port is mostly far within the least one.
+    """
     dtype, routing = getattr(torch, subject.dtype), Routing()
     with routing.recording():
         exact = observe(exact_reference(subject))
     expected = {key: Expected(value.double(), dtype) for key, value in exact.items()}
-    for probe in _rounded_references(subject, working_dtype(dtype)):
-        with routing.following(working_dtype(dtype)):
-            rounded = observe(probe)
-        for key, value in rounded.items():
-            if key in expected:
-                expected[key].add_probe(value)
-    for key, tensor in expected.items():
-        if must_be_finite and math.isinf(tensor.bound):  # under which anything would pass
-            message = f"the reference itself gives NaN or infinity for {key}"
-            raise Failure("crash", THE_REFERENCE, (), message)
+
+    def require_finite() -> None:
+        for key, tensor in expected.items():
+            if must_be_finite and math.isinf(max(tensor.scale, tensor.noise)):  # or anything would pass
+                message = f"the reference itself gives NaN or infinity for {key}"
+                raise Failure("crash", THE_REFERENCE, (), message)
+
+    def run_probes() -> None:
+        for probe in _rounded_references(subject, working_dtype(dtype)):
+            with routing.following(working_dtype(dtype)):
+                rounded = observe(probe)
+            for key, value in rounded.items():
+                if key in expected:
+                    expected[key].add_probe(value)
+        require_finite()
+        for tensor in expected.values():
+            tensor.run_probes = None
+
+    if lazily and dtype == torch.float64:
+        require_finite()
+        for tensor in expected.values():
+            tensor.run_probes = run_probes
+    else:
+        run_probes()
     return Expectations(expected, routing)
 
 

@@ -27,7 +27,7 @@ def settings(tmp_path, monkeypatch):
     monkeypatch.setattr("conformance.judge.process.Server", BorrowedServer)
     for folder in (".", "mine", "C# #1"):
         (tmp_path / folder).mkdir(exist_ok=True)
-        (tmp_path / folder / "port.py").write_text("def f(model, mesh):\n    return model\n")
+        (tmp_path / folder / "port.py").write_text("def f(model, mesh):\n    return model\n\n\ng = f\n")
 
     def read(text="", *, cwd=".", **given):
         (tmp_path / "list.txt").write_text(text, "utf-8")
