@@ -108,7 +108,8 @@ def test_the_page_fetches_nothing(page, folder):
 def test_users_markup_stays_text(page):
     assert page.each("img, script", "e.tagName") == []
     assert page.value("document.title") == "Conformance report"
-    assert sum(MARKUP in text for text in page.each("pre, td", "e.textContent")) == 2
+    # In the finding, in the ranks' output, and as the reason for a refusal.
+    assert sum(MARKUP in text for text in page.each("pre, td", "e.textContent")) == 3
 
 
 def test_each_failure_in_the_matrix_leads_to_its_finding(page, run):
