@@ -68,9 +68,8 @@ def _again_in_float32(
     if _place_of(narrow) == _place_of(first):
         return first
     if narrow.finding is None and (first.earlier_checks or case.port not in _ports_without_float64):
-        if _place_of(_run(case, pool, pool_for)[0]) != _place_of(
-            first
-        ):  # it fails now and then, or only after other checks
+        again, _ = _run(case, pool, pool_for)
+        if _place_of(again) != _place_of(first):  # it fails now and then, or only after other checks
             return first
         pool.close()
         _ports_without_float64.add(case.port)

@@ -87,9 +87,8 @@ def named_models(family: Family) -> dict[str, Variant]:
     }
     sizes.sort(key=lambda each: (each.name == _TWO_KEY_HEADS, len(each.fields)))
     for number, own in enumerate(_packed(sizes), 1):
-        if number == 1 or any(
-            each.name == _TWO_KEY_HEADS for each in own
-        ):  # for the other axes, and for tp=4
+        is_for_tp4 = any(each.name == _TWO_KEY_HEADS for each in own)
+        if number == 1 or is_for_tp4:  # the first is for the other axes
             others = [*sizes, *added]
         else:  # half of the switches in turn, so that each is also off beside awkward sizes
             others = [each for at, each in enumerate(switches) if at % 2 == number % 2 or "bias" in each.name]

@@ -118,7 +118,7 @@ class CaseRunner:
         if outcome.finding and not shown.is_known:
             pytest.fail(failure_text(case, outcome.finding, self._rerun_line(shown)), pytrace=False)
         if outcome.status != "passed":
-            reasons = "; ".join(dict.fromkeys(filter(None, map(self._reason, results))))
+            reasons = self._reasons(results)
             if shown.is_known:
                 pytest.xfail(reasons)
             pytest.skip(f"{outcome.status}: {reasons}")
@@ -144,9 +144,7 @@ class CaseRunner:
         shown = _deciding(results)
         outcome = shown.explained.encodable()
         if outcome.reason:
-            outcome = replace(
-                outcome, reason="; ".join(dict.fromkeys(filter(None, map(self._reason, results))))
-            )
+            outcome = replace(outcome, reason=self._reasons(results))
         record = case_record(case, outcome, report.duration, self._rerun_line(shown), shown.narrowed)
         if report.skipped and hasattr(report, "wasxfail"):
             record.update(status="xfailed", finding=None, output="", reason=report.wasxfail)
@@ -158,6 +156,9 @@ class CaseRunner:
 
     def _rerun_line(self, result: Result) -> str:
         return rerun_line(self._request, result.narrowed, result.outcome.earlier_checks)
+
+    def _reasons(self, results: list[Result]) -> str:
+        return "; ".join(dict.fromkeys(filter(None, map(self._reason, results))))
 
     def _reason(self, result: Result) -> str | None:
         outcome = result.explained.encodable()

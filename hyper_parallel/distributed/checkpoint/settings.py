@@ -41,9 +41,8 @@ def settings_of(model: nn.Module) -> dict[str, str]:
 def require_same_settings(saved: Mapping[str, str], own: Mapping[str, str], allow: Collection[str]) -> None:
     """A field that only one side has comes from another release of transformers."""
     for name, value in own.items():
-        if json.loads(saved.get(name, value)) != json.loads(value) and not {name, *name.split(".")} & {
-            *allow
-        }:
+        may_differ = not {name, *name.split(".")}.isdisjoint(allow)
+        if not may_differ and json.loads(saved.get(name, value)) != json.loads(value):
             raise _difference(f"config.{name}", saved[name], value, name.rpartition(".")[2])
 
 

@@ -181,11 +181,9 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
     def kind_at(index: int, tensor: DTensor) -> Kind:
         leader = leaders[index if by_index else 0]
-        has_its_rows = leader is not None and (tensor.ndim, tensor.shape[:1]) == (
-            leader.ndim,
-            leader.shape[:1],
-        )
-        return type(leader) if leader is not None and has_its_rows else DTensor
+        if leader is not None and (tensor.ndim, tensor.shape[:1]) == (leader.ndim, leader.shape[:1]):
+            return type(leader)
+        return DTensor
 
     def operand(index: int, tensor: DTensor) -> DTensor:
         aligned = converted(tensor, kind_at(index, tensor))
