@@ -22,7 +22,8 @@ from conformance.worker import on_rank
 # A port may patch torch or transformers for good, so no two ports share ranks.
 _pools: dict[tuple[PortSpec, int, float, Quota], RankPool] = {}
 _IDLE_RANKS = 16
-_ports_without_float64: set[PortSpec] = set()
+# Where each port has been seen to fail in float64 alone, twice in a row.
+_float64_failures: set[tuple[PortSpec, tuple[str, str] | None]] = set()
 
 
 def judge(case: Case, launcher: Launcher | Cluster) -> Outcome:
@@ -63,16 +64,21 @@ def _again_in_float32(
     case: Case, first: Outcome, pool: RankPool, pool_for: Callable[[Case], RankPool]
 ) -> Outcome:
     """In float64 eager attention gives NaN, and float32 constants raise. A real fault comes again."""
-    pool.close()
+
+    def with_its_output(outcome: Outcome) -> Outcome:
+        pool.close()
+        return replace(outcome, output=pool.new_output())
+
+    first, failure = with_its_output(first), (case.port, _place_of(first))
     narrow, _ = _run(replace(case, subject=in_float32(case.subject)), pool, pool_for)
     if _place_of(narrow) == _place_of(first):
+        with_its_output(narrow)
         return first
-    if narrow.finding is None and (first.earlier_checks or case.port not in _ports_without_float64):
-        again, _ = _run(case, pool, pool_for)
+    if narrow.finding is None and (first.earlier_checks or failure not in _float64_failures):
+        again = with_its_output(_run(case, pool, pool_for)[0])
         if _place_of(again) != _place_of(first):  # it fails now and then, or only after other checks
             return first
-        pool.close()
-        _ports_without_float64.add(case.port)
+        _float64_failures.add(failure)
     narrow.notes.append("the port doesn't run in float64, so it was judged in float32")
     return narrow
 
