@@ -67,7 +67,7 @@ class Skip(Exception):
 class Outcome:
     """A case's result. `facts` is what its snapshot holds, and `output` what the ranks printed.
 
-    `earlier_checks` had run on the same built port.
+    `earlier_checks` had run on the same built port. `unreached` are the weights that no batch reached.
     """
 
     status: Status
@@ -78,6 +78,7 @@ class Outcome:
     output: str = ""
     earlier_checks: tuple[str, ...] = ()
     is_refused_by_the_port: bool = False
+    unreached: tuple[str, ...] = ()
 
     def encodable(self) -> "Outcome":
         """A port's messages and names may quote a file name that is not UTF-8."""

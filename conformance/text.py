@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import islice
 
 
 def encodable(text: str) -> str:
@@ -16,3 +17,9 @@ def find_name(typed: str, choices: Collection[str]) -> str | None:
 
 def bare_name(name: str) -> str:
     return re.sub(r"[-_.]", "", name.lower())
+
+
+def some_of(names: Collection[str], limit: int = 4) -> str:
+    """'a, b, c, d and 7 more'."""
+    shown = ", ".join(islice(names, limit))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -12,6 +12,8 @@ CHECKS = (
     "generation",
     "sampling",
     "step",
+    "dropout",
+    "precision",
     "checkpoint",
     "layout",
 )

@@ -11,7 +11,7 @@ from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import build_and_map
 from conformance.judge.trial import Trial
-from conformance.ports.declaration import SHARED_TOWER
+from conformance.ports.declaration import PIXEL_GRADIENTS, SHARED_TOWER
 from conformance.worker import on_rank
 from conformance.worker.rows import Rows
 from conformance.worker.tensors import on_device, whole
@@ -29,8 +29,9 @@ def run(trial: Trial) -> dict[str, Any] | None:
     if not trial.case.subject.variant.merges:  # a planner is the same for every model
         trial.run_own_check("encoder")
     optional = ("",) if "train_step" in trial.hooks else (_FEATURES, "pixel_values.grad")
+    lenient = () if PIXEL_GRADIENTS in trial.offers else ("pixel_values.grad",)
     for name in IMAGE_SETS:
-        program = Program(f"the batch with {name}", _train_on_images, (name,), optional)
+        program = Program(f"the batch with {name}", _train_on_images, (name,), optional, lenient=lenient)
         judge_program(trial, program, holdings)
     if SHARED_TOWER not in trial.offers:
         return None

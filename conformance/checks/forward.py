@@ -19,6 +19,7 @@ def run(trial: Trial) -> None:
         judge_program(trial, Program(f"the {name} batch without gradients", without_gradients, (name,)))
         if not is_left_to_backward:
             judge_program(trial, Program(f"the {name} batch in training mode", _in_training, (name,)))
+    trial.note_unreached_weights()
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.families.weights import weights_of
 from conformance.findings import Failure, name_ranks
+from conformance.judge import added_weights
 from conformance.judge.shard_maps import Holdings, build_and_map
 from conformance.judge.trial import Trial
 from conformance.ports.hyper_parallel.tools import build_model_inventory, diff_inventories
@@ -26,6 +27,7 @@ def run(trial: Trial) -> dict[str, Any]:
     _check_declared_replicas(holdings)
     _check_ties(holdings)
     _check_other_buffers(holdings, trial.case.subject, trial.pool.run(_module_types))
+    added_weights.judge_start(trial, holdings)
     if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]

@@ -15,8 +15,8 @@ from conformance.judge.trial import Trial
 from conformance.ports.contract import hooks_of
 from conformance.worker.rows import Rows
 
-# Of three lengths, and the longest neither first nor last.
-_BATCHES = ("left-padded", "packed", "right-padded")
+# Of several lengths, and the longest neither first nor last.
+_BATCHES = ("left-padded", "packed", "right-padded", "partly unlabelled")
 _SMOOTHING = 0.1
 
 

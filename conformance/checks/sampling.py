@@ -31,7 +31,7 @@ def run(trial: Trial) -> None:
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
-    with decoding.unless_declined(trial, SAMPLING_FILTERS, f"sampling with {_FILTERS}"):
+    with trial.unless_declined(SAMPLING_FILTERS, f"sampling with {_FILTERS}"):
         _judge_distribution(trial)
 
 

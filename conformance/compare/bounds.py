@@ -44,6 +44,10 @@ class Expected:
     dtype: torch.dtype
     noise: float = 0.0
     run_probes: Callable[[], None] | None = None
+    # The least bound, in rounding steps of the largest element.
+    least_steps: float = _HEADROOM
+    # For a difference of stored numbers, which is no more exact than they are.
+    floor: float = 0.0
 
     def __post_init__(self) -> None:
         self.scale = largest(self.value.nan_to_num(math.nan, 0, 0))
@@ -59,7 +63,7 @@ class Expected:
 
     @property
     def least_bound(self) -> float:
-        return _HEADROOM * torch.finfo(working_dtype(self.dtype)).eps * self.scale
+        return max(self.floor, self.least_steps * torch.finfo(working_dtype(self.dtype)).eps * self.scale)
 
     def allows(self, error: float) -> bool:
         return error <= self.least_bound or error <= self.bound

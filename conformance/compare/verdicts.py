@@ -10,6 +10,7 @@ from torch import Tensor
 from conformance.compare.bounds import Expected, constant_factor, distance, largest
 from conformance.compare.shard_map import Piece
 from conformance.findings import Failure, Reading, name_ranks
+from conformance.text import some_of
 
 
 def compare_output(name: str, by_rank: Mapping[int, Tensor | None], expected: Expected, during: str) -> None:
@@ -89,11 +90,15 @@ def gradient_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Fa
 
 
 def update_failure(wrong: Mapping[str, Misfit], total: int, during: str) -> Failure:
-    name, first = next(iter(wrong.items()))
-    lines = [f"first wrong update: {name}, on {name_ranks(first.ranks)}"]
-    lines += first.details() if first.details else ["the parameter is gone"]
+    """Names the weight that is furthest off, since others may be wrong only through it."""
+    errors = {each.name: each.error for each in next(iter(wrong.values())).readings}
+    name, *others = sorted(wrong, key=lambda each: -errors[each])
+    worst = wrong[name]
+    lines = [f"wrong update: {name}, on {name_ranks(worst.ranks)}"]
+    lines += worst.details() if worst.details else ["the parameter is gone"]
     lines.append(f"{len(wrong)} of {total} parameters are wrong, after {during}")
-    return Failure("value", name, first.ranks, "\n".join(lines), first.readings)
+    lines += [f"the others, worst first: {some_of(others)}"] if others else []
+    return Failure("value", name, worst.ranks, "\n".join(lines), worst.readings)
 
 
 def _details(

@@ -23,7 +23,12 @@ _LENGTHS = {
     "packed": 20,
     "prompts": 8,
     "one-token": 4,
+    "far": 16,
+    "prompt-masked": 12,
+    "partly unlabelled": 12,
 }
+# bfloat16 holds whole numbers only up to 256, and float16 up to 2048.
+_FAR_POSITION = 4001
 _USERS_BATCHES = ("first", "second")
 
 # Each row's images, as (height, width) in the blocks of patches that make one decoder token.
@@ -97,6 +102,9 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
     # Later shards have fewer targets, so that a mean of the ranks' means is wrong.
     counted = real & (torch.randint(8 + 2 * shard, ids.shape, generator=generator) < 7)
+    if name in ("prompt-masked", "partly unlabelled"):  # only the last cp rank has a label
+        counted[:, :-3], counted[-1, -2:], counted[0] = False, True, False
+        counted &= name == "prompt-masked" or shard % 2 == 0
     targets = torch.randint(config.get_text_config().vocab_size, ids.shape, generator=generator)
     return Batch(inputs, real, targets.masked_fill(~counted, IGNORED))
 
@@ -133,8 +141,13 @@ def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) 
     length = 1 if name == "one-token prompts" else _LENGTHS[name] + subject.variant.odd_lengths
     ids = _token_ids(config, (_ROWS, length), generator)
     positions = torch.arange(length).expand(_ROWS, -1)
-    if name in ("unmasked", "one-token prompts"):
+    if name in ("unmasked", "one-token prompts", "prompt-masked", "partly unlabelled"):
         return {"input_ids": ids}
+    if name == "far":
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+        # Some tables of learned positions begin with two spare rows.
+        start = max(0, min(_FAR_POSITION, limit - length - 2))
+        return {"input_ids": ids, "position_ids": positions + start, "use_cache": False}
     if name == "one-token":  # every position is routed alike, and most experts get nothing
         return {"input_ids": ids[:1, :1].repeat(ids.shape)}
     if name == "packed":

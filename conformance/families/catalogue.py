@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from conformance.families import towers
+from conformance.families import towers, usage
 from conformance.families.recorded import recorded_families
 from conformance.families.subject import BASE, Family, Variant, as_fields
 
@@ -84,8 +84,12 @@ _EVERY_MOE = (
 )
 
 
+def _usages(fields: dict[str, Any]) -> tuple[Variant, ...]:
+    return usage.OF_EVERY_MODEL + (usage.OF_EXPERTS if "num_experts" in fields else ())
+
+
 def _text(name: str, fields: dict[str, Any], variants: Sequence[Variant], **traits: Any) -> Family:
-    return Family(name, as_fields({**_DECODER, **fields}), (*variants, _DEEP), **traits)
+    return Family(name, as_fields({**_DECODER, **fields}), (*variants, _DEEP, *_usages(fields)), **traits)
 
 
 def _with_a_tower(
@@ -95,7 +99,11 @@ def _with_a_tower(
     return Family(
         name,
         as_fields({"text_config": text, "vision_config": tower, **towers.TOKEN_IDS}),
-        (*(towers.in_text_config(variant, tower) for variant in variants), towers.hard_tower(tower)),
+        (
+            *(towers.in_text_config(each, tower) for each in variants),
+            towers.hard_tower(tower),
+            *_usages(fields),
+        ),
         groups=_QWEN,
         sees_images=True,
         **traits,

@@ -14,19 +14,23 @@ import transformers
 from torch import nn
 from transformers import modeling_rope_utils
 
+from conformance.families import usage
 from conformance.families.copying import Copier
-from conformance.families.subject import Fields, Subject
-from conformance.families.weights import cast_weights, randomise
+from conformance.families.subject import SUBJECTS_CACHED, Fields, Subject
+from conformance.families.weights import cast_weights, freeze_some, randomise
 from conformance.importing import load_object
 
 _RANDOM_AT_RUN_TIME = re.compile(r"dropout|pdrop|layerdrop|jitter")
+_DROPOUT_FIELD = re.compile(r"dropout|pdrop")
+_DROPOUT_RATE = 0.25
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _EXPERT_COUNT = re.compile(r"(^n|num)_(\w+_)?experts$")
 # The default experts raise in float64.
 _EXPERTS = {"experts_implementation": "eager"}
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(SUBJECTS_CACHED)
 def reference_config(subject: Subject) -> Any:
     """Shared; don't change it."""
     if subject.family.reference_builder:
@@ -36,14 +40,15 @@ def reference_config(subject: Subject) -> Any:
         values.pop("model_type")
     else:
         tower = subject.family.tower if subject.sees_images else ()
-        values = _with_fields({}, subject.family.fields + tower + subject.variant.fields)
+        own = tuple(field for field in subject.variant.fields if field[0] not in _IMPLEMENTATIONS)
+        values = _with_fields({}, subject.family.fields + tower + own)
         if tower:
             values["vision_config"]["out_hidden_size"] = values["text_config"]["hidden_size"]
     config_class = transformers.CONFIG_MAPPING[subject.family.name]
     if subject.overrides:
         _check_known(config_class(**copy.deepcopy(values)), subject.overrides)
     config = config_class(**_with_fields(values, subject.overrides))
-    _turn_off_randomness(config)
+    _set_randomness(config, _dropout_rate(subject))
     return config
 
 
@@ -73,7 +78,7 @@ def count_weights(subject: Subject) -> int:
     return sum(weight.numel() for weight in (*model.parameters(), *model.buffers()))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(SUBJECTS_CACHED)
 def has_experts(subject: Subject) -> bool:
     fields = reference_config(subject).get_text_config().to_dict()
     return any(
@@ -89,7 +94,7 @@ def auxiliary_loss_options(subject: Subject) -> dict[str, bool]:
     return {"output_router_logits": True} if has_it else {}
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(SUBJECTS_CACHED)
 def _small_reference(subject: Subject) -> nn.Module:
     if builder := subject.family.reference_builder:
         with torch.random.fork_rng():
@@ -97,23 +102,44 @@ def _small_reference(subject: Subject) -> nn.Module:
             model = load_object(builder)(**_with_fields({}, subject.variant.fields + subject.overrides))
         for module in model.modules():
             if isinstance(module, _DROPOUTS):
-                module.p = 0.0
+                module.p = _dropout_rate(subject)
             elif isinstance(module, nn.MultiheadAttention):
-                module.dropout = 0.0
+                module.dropout = _dropout_rate(subject)
     else:
         model = _from_config(subject)
+        if subject.has(usage.LOADED):
+            model = _loaded(model, subject)
+        if subject.has(usage.FROZEN):
+            freeze_some(model)
     randomise(model, subject.seed)
     return cast_weights(model, getattr(torch, subject.dtype)).eval()
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(SUBJECTS_CACHED)
 def _copier(subject: Subject) -> Copier:
     return Copier(_small_reference(subject))
 
 
 def _from_config(subject: Subject) -> nn.Module:
     config = copy.deepcopy(reference_config(subject))
-    return _auto_class(subject).from_config(config, dtype=subject.dtype, **_EXPERTS)
+    return _auto_class(subject).from_config(config, **_loading_options(subject))
+
+
+def _loaded(model: Any, subject: Subject) -> nn.Module:
+    """Unlike one from a config, such a model applies transformers' kernels anew at each switch of mode."""
+    transformers.logging.disable_progress_bar()
+    return type(model).from_pretrained(
+        None, config=model.config, state_dict=model.state_dict(), **_loading_options(subject)
+    )
+
+
+def _loading_options(subject: Subject) -> dict[str, str]:
+    chosen = {key: json.loads(text) for key, text in subject.variant.fields if key in _IMPLEMENTATIONS}
+    return {"dtype": subject.dtype, **_EXPERTS, **chosen}
+
+
+def _dropout_rate(subject: Subject) -> float:
+    return _DROPOUT_RATE if subject.has_dropout else 0.0
 
 
 def _auto_class(subject: Subject) -> Any:
@@ -135,7 +161,9 @@ def _check_known(config: Any, overrides: Fields) -> None:
     """A config takes any keyword, so a misspelt field would switch nothing and pass."""
     for key, value in overrides:
         if _RANDOM_AT_RUN_TIME.search(key) and json.loads(value):
-            raise ValueError(f"{key} stays off, since two runs with it would differ")
+            raise ValueError(
+                f"{key} stays off, since two runs with it would differ; the dropout check turns dropout on"
+            )
         _check_keys(config, config, _with_fields({}, ((key, value),)))
 
 
@@ -167,9 +195,11 @@ def _keys_in_code(config_class: type) -> set[str]:
     return quoted | set(inspect.signature(config_class).parameters)
 
 
-def _turn_off_randomness(config: Any) -> None:
+def _set_randomness(config: Any, dropout: float) -> None:
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            _turn_off_randomness(value)
+            _set_randomness(value, dropout)
+        elif _DROPOUT_FIELD.search(name) and dropout and type(value) in (int, float):
+            setattr(config, name, dropout)
         elif isinstance(value, float) and _RANDOM_AT_RUN_TIME.search(name):
             setattr(config, name, 0.0)

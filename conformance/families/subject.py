@@ -24,6 +24,8 @@ class Variant:
     # It changes the tower, or gives a text model its own.
     sees_images: bool = False
     merges: tuple[str, ...] = ()
+    # It is about how the model is loaded and trained, not about its shape.
+    about_usage: bool = False
 
     @property
     def conditions(self) -> tuple[str, ...]:
@@ -31,6 +33,8 @@ class Variant:
 
 
 BASE = Variant("base", about_sizes=True)
+# A case's own subject, and those with dropout on or in another dtype.
+SUBJECTS_CACHED = 3
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,11 @@ class Subject:
     seed: int = 0
     # What the exact reference computes in. Some models give NaN in float64.
     widest_dtype: str = "float64"
+    has_dropout: bool = False
 
     @property
     def sees_images(self) -> bool:
         return self.family.sees_images or self.variant.sees_images
+
+    def has(self, condition: Variant) -> bool:
+        return condition.name in self.variant.conditions

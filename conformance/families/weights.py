@@ -1,13 +1,21 @@
 """Random numbers that are the same on every processor, and weights made from them."""
 
 import contextlib
+import re
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 _STEPS = 2**23
+# Whole blocks, since a port that fuses q, k and v can't freeze just one of them.
+_FROZEN = re.compile(
+    r"\.\d*[02468]\.\w*(attn|attention|mixer|mamba)\w*\.|\.\d*[13579]\.\w*(mlp|moe|ffn|feed_forward)\w*\."
+    r"|(^|\.)(visual|vision_\w+)\."
+)
 
 
 def seeded(*key: object) -> torch.Generator:
@@ -52,6 +60,14 @@ def randomise(model: nn.Module, seed: int) -> None:
             weight.copy_(values / 2 if name.endswith("bias") else 1 + values / 2)
 
 
+def freeze_some(model: Any) -> None:
+    """The embedding, a vision tower, the attention of even layers and the MLP of odd ones."""
+    model.get_input_embeddings().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if _FROZEN.search(name):
+            parameter.requires_grad_(False)
+
+
 def _fan_in(model: nn.Module, name: str, weight: Tensor) -> float:
     owner = model.get_submodule(name.rpartition(".")[0])
     if weight.ndim == 3 and not isinstance(owner, nn.Conv1d):
@@ -60,10 +76,26 @@ def _fan_in(model: nn.Module, name: str, weight: Tensor) -> float:
 
 
 @contextlib.contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undoes what training does to running statistics, so that no call depends on an earlier one."""
-    plain = [buffer for buffer in model.buffers() if type(buffer) is Tensor and not buffer.is_meta]
-    before = [buffer.clone() for buffer in plain]
-    yield
-    for buffer, values in zip(plain, before, strict=True):
-        buffer.data.copy_(values)
+def buffers_kept(model: nn.Module) -> Iterator[set[str]]:
+    """Undoes what training does to buffers, so that no call depends on an earlier one.
+
+    Afterwards, the set has the names of those that had changed.
+    """
+    buffers = {name: each for name, each in model.named_buffers() if not each.is_meta}
+    before = {name: _local(buffer).clone() for name, buffer in buffers.items()}
+    changed: set[str] = set()
+    yield changed
+    now = dict(model.named_buffers())
+    for name, buffer in buffers.items():
+        if not _local(buffer).equal(before[name]):
+            _local(buffer).data.copy_(before[name])
+            changed.add(name)
+        # A rotary table that was replaced must stay, since its module remembers the length that it is for.
+        if now.get(name, buffer) is not buffer and name in model.state_dict(keep_vars=True):
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, buffer)
+            changed.add(name)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

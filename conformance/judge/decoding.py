@@ -1,8 +1,6 @@
 """Generation on both sides: the port decodes freely, and the reference is made to follow given tokens."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,13 +11,14 @@ from torch import Tensor
 from conformance.compare.bounds import Expected, distance
 from conformance.families.batches import make_batch
 from conformance.families.subject import Subject
-from conformance.findings import Failure, RankRaised, Skip, name_ranks
+from conformance.findings import Failure, Skip, name_ranks
 from conformance.judge.locating import Replay, locate_forward
 from conformance.judge.trial import Trial
 from conformance.ports.contract import prefix_length
 from conformance.reference.expectations import expect
 from conformance.reference.routing import Routing
 from conformance.worker import on_rank
+from conformance.worker.rows import malformed
 from conformance.worker.tensors import on_device, plain_copy, whole
 
 # A checkpoint's own generation config must not decide what is judged.
@@ -62,18 +61,6 @@ def loops(trial: Trial) -> dict[str, str]:
     return {"generate": "generate", **own}
 
 
-@contextmanager
-def unless_declined(trial: Trial, offer: str, mode: str) -> Iterator[None]:
-    """A port may raise NotImplementedError for a mode, unless it has declared that `offer`."""
-    try:
-        yield
-    except RankRaised as failure:
-        if offer in trial.offers or NotImplementedError.__name__ not in failure.error_types:
-            raise
-        trial.notes.append(f"the port has no {mode}")
-        trial.build_port()  # the error has ended its ranks
-
-
 def prompt_arguments(subject: Subject, name: str, shard: int) -> dict[str, Any]:
     if subject.family.batch_builder:
         raise Skip("the family has batches of its own, and so no prompts")
@@ -98,17 +85,26 @@ def decode_on_port(
     method: str, arguments_by_shard: list[dict[str, Any]], routings: list[Routing] | None = None
 ) -> Decoded:
     built = on_rank.built()
-    arguments, rank = on_device(arguments_by_shard[built.shard]), torch.distributed.get_rank()
+    arguments = on_device(arguments_by_shard[built.shard])
     with on_rank.following(routings[built.shard] if routings else None):
         result = getattr(built.port, method)(built.model.eval(), **arguments)
+    return decoded_from(result, arguments)
+
+
+def decoded_from(result: Any, arguments: dict[str, Any]) -> Decoded:
+    """Of a beam search, the logits are those that the best beams got."""
     prompts, sequences = arguments["input_ids"], whole(getattr(result, "sequences", result))
     if (
         not isinstance(sequences, Tensor)
         or sequences.ndim != 2
         or not sequences[:, : prompts.shape[1]].equal(prompts)
     ):
-        raise Failure("structure", "tokens", [rank], "the result of generate does not begin with the prompts")
+        raise malformed("tokens", "the result of generate does not begin with the prompts")
     steps = [whole(step) for step in getattr(result, "logits", None) or ()]
+    if steps and (beams := getattr(result, "beam_indices", None)) is not None:
+        steps = [step[beam] for step, beam in zip(steps, whole(beams).T, strict=False)]
+    elif arguments.get("num_beams", 1) > 1:  # those of all beams, with no word of which one won
+        steps = []
     scores = getattr(result, "scores", None)
     return Decoded(
         plain_copy(sequences[:, prompts.shape[1] :]),
@@ -174,6 +170,6 @@ def _forced(arguments: dict[str, Any], tokens: Tensor, reference: Any, **options
         return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, input_ids.shape[1] - start, None], 0)
 
     inputs = {name: value for name, value in arguments.items() if name in _PLAIN or isinstance(value, Tensor)}
-    inputs.update(do_sample=False, max_new_tokens=tokens.shape[1], **options)
+    inputs.update(do_sample=False, num_beams=1, max_new_tokens=tokens.shape[1], **options)
     steps = reference.generate(**inputs, logits_processor=transformers.LogitsProcessorList([force])).logits
     return torch.stack(steps, 1)

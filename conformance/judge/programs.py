@@ -1,7 +1,7 @@
 """A program runs the same calls on the reference and on a port. This runs one and compares the results."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from conformance.compare.verdicts import compare_output, gradient_failure, misfi
 from conformance.families.subject import Subject
 from conformance.families.weights import buffers_kept
 from conformance.findings import Failure
+from conformance.judge import added_weights, frozen_weights
 from conformance.judge.locating import Replay, locate_backward, locate_forward
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
@@ -39,6 +40,10 @@ class Program:
     optional: tuple[str, ...] = ()
     # One that does the same on the reference, so that its results serve.
     same_as: "Program | None" = None
+    # See `expect`.
+    rounds_tables: bool = False
+    # Outputs that training doesn't use. A difference in one is a note.
+    lenient: tuple[str, ...] = ()
 
     def run(self, model: nn.Module, rows: Rows) -> dict[str, Tensor]:
         with buffers_kept(model):
@@ -50,13 +55,13 @@ class Program:
         return self.run(on_rank.built().model, Rows.of_this_rank())
 
 
-def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[Call]:
-    """On the port that is built. With `holdings`, gradients are judged too. Returns rank 0's collectives."""
+def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[list[Call]]:
+    """On the port that is built. With `holdings`, gradients are judged too. Returns each rank's collectives."""
     on_reference = functools.partial(
         _expect, trial.case.subject, trial.case.mesh.data_shards, program.same_as or program
     )
     expected, by_rank = trial.run_beside(on_reference, lambda truth: truth.routing, _run_on_port, program)
-    collectives = trial.pool.journals()[0]
+    collectives = trial.pool.journals()
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None]
 
     is_piped = trial.case.mesh.size("pp") > 1
@@ -71,7 +76,12 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
                 if all(tensor is None for tensor in found.values()):
                     trial.notes.append(f"the port shows no {name}, so only what follows from that was judged")
                     continue
-            compare_output(name, found, expected.tensors[shard, name], program.title)
+            try:
+                compare_output(name, found, expected.tensors[shard, name], program.title)
+            except Failure:
+                if name not in program.lenient:
+                    raise
+                trial.notes.append(f"{name} is not the reference's, but training doesn't use it")
             trial.relies_on(expected.tensors[shard, name])
 
     try:
@@ -79,14 +89,19 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
     except Failure as failure:
         raise locate_forward(trial, replay_of(trial, program, failure), failure) from None
     if holdings:
-        gradients = {name: tensor for (shard, name), tensor in expected.tensors.items() if shard is None}
+        gradients = {
+            name: tensor
+            for (shard, name), tensor in expected.tensors.items()
+            if shard is None and name not in holdings.frozen_by_the_port
+        }
         found = trial.fetch(local_state.take_gradients)
-        holdings.require_no_strangers(found)
+        frozen_weights.require_no_gradients(holdings, found)
         wrong = misfits(found, holdings.pieces, gradients, "gradients")
         if wrong:
             first = gradient_failure(wrong, len(gradients), program.title)
             right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
             raise locate_backward(trial, replay_of(trial, program, first), first, right)
+        added_weights.judge_gradients(trial, holdings, found, program.title)
         trial.relies_on_most(gradients.values())
     compare_outputs(of_backward_pass=True)
     return collectives
@@ -112,16 +127,24 @@ def _expect(subject: Subject, shards: int, program: Program) -> Expectations[Key
         for shard in range(shards):
             outputs = program.run(model, Rows(subject, shard, shards))
             seen.update({(shard, name): tensor for name, tensor in outputs.items()})
-        if finished:
-            parameters = dict(model.named_parameters())
-            for name in {**finished, **parameters}:
-                gradient, parameters[name].grad = parameters[name].grad, None
-                seen[None, name] = (
-                    torch.zeros_like(parameters[name]) if gradient is None else gradient.div_(shards)
-                )
-        return seen
+        gradients = take_mean_gradients(model, shards, finished) if finished else {}
+        return seen | {(None, name): gradient for name, gradient in gradients.items()}
 
-    return remembered(subject, (shards, program), lambda: expect(subject, observe, lazily=True))
+    return remembered(
+        subject,
+        (shards, program),
+        lambda: expect(subject, observe, lazily=True, rounds_tables=program.rounds_tables),
+    )
+
+
+def take_mean_gradients(model: nn.Module, shards: int, order: Iterable[str]) -> dict[str, Tensor]:
+    """Of the reference's trainable weights, with those in `order` first."""
+    parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    gradients = {}
+    for name in dict.fromkeys([*order, *parameters]):
+        gradient, parameters[name].grad = parameters[name].grad, None
+        gradients[name] = torch.zeros_like(parameters[name]) if gradient is None else gradient.div_(shards)
+    return gradients
 
 
 def record_backward_order(model: nn.Module) -> dict[str, None]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from conformance.families.weights import weights_of
 from conformance.findings import Failure, name_ranks
 from conformance.judge.trial import Trial
 from conformance.reference.expectations import remembered
-from conformance.worker import local_state
+from conformance.worker import local_state, on_rank
 from conformance.worker.local_state import LocalTensor
 
 
@@ -29,24 +30,64 @@ class Holdings:
         own = ([each.reference_index for each in held if each.rank == rank] for held in self.pieces.values())
         return sum(len(torch.cat(indices).unique()) for indices in own if indices)
 
-    def require_no_strangers(self, gradients: list[dict[str, Tensor | None]]) -> None:
-        """A parameter that holds nothing of the reference, yet learns, makes this another model."""
+    @cached_property
+    def unmapped_state(self) -> list[str]:
+        """The port's parameters and persistent buffers that hold nothing of the reference's weights."""
         mapped = {piece.local_name for pieces in self.pieces.values() for piece in pieces}
-        for rank, own in enumerate(gradients):
-            for name, gradient in own.items():
-                if name not in mapped and gradient is not None and gradient.any():
-                    message = f"{name} gets a gradient on rank {rank}, but the reference has no such weight"
-                    raise Failure("structure", name, [rank], message)
+        kept = {name: None for own in self.by_rank for name, local in own.items() if local.is_persistent}
+        return [name for name in kept if name not in mapped]
+
+    @cached_property
+    def added(self) -> list[str]:
+        """The trainable ones of those, such as adapters."""
+        return [
+            name
+            for name in self.unmapped_state
+            if any(own[name].is_trainable for own in self.by_rank if name in own)
+        ]
+
+    @cached_property
+    def frozen_by_the_port(self) -> frozenset[str]:
+        """A port that trains weights of its own may freeze the reference's, as LoRA does."""
+        return frozenset(
+            name
+            for name, parameter in self.reference.named_parameters()
+            if self.added and parameter.requires_grad and not self.training_ranks(name)
+        )
+
+    def training_ranks(self, name: str) -> set[int]:
+        return {
+            each.rank for each in self.pieces[name] if self.by_rank[each.rank][each.local_name].is_trainable
+        }
+
+    def hold_the_same(self, first: int, second: int) -> bool:
+        """Whether two ranks have the same elements of every reference weight."""
+
+        def indices(rank: int, pieces: list[Piece]) -> list[list[int]]:
+            return [piece.reference_index.tolist() for piece in pieces if piece.rank == rank]
+
+        return all(indices(first, pieces) == indices(second, pieces) for pieces in self.pieces.values())
 
 
 def build_and_map(trial: Trial) -> Holdings:
     """Builds the port. Fails unless all of the reference is in it, since the rest would go unjudged."""
-    case = trial.case
-    numbers = remembered(
-        case.subject, (case.port, case.mesh), lambda: trial.pool.run(local_state.element_numbers, case)
-    )
+    holdings = shard_map(trial)
     trial.build_port()
-    return remembered(case.subject, ("holdings", case.port, case.mesh), lambda: _holdings(trial, numbers))
+    return holdings
+
+
+def shard_map(trial: Trial) -> Holdings:
+    """For a check that builds the port in its own way."""
+    case = trial.case
+
+    def compute() -> Holdings:
+        numbers = trial.pool.run(local_state.element_numbers, case)
+        trial.build_port()
+        holdings = _holdings(trial, numbers)
+        trial.pool.run(on_rank.offer, False)
+        return holdings
+
+    return remembered(case.subject, ("holdings", case.port, case.mesh), compute)
 
 
 def _holdings(trial: Trial, numbers: list[dict[str, Tensor]]) -> Holdings:

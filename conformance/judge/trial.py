@@ -1,18 +1,22 @@
 """A case in progress, in the judge's process."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from conformance.compare.bounds import Expected
-from conformance.findings import Skip
+from conformance.families.subject import Subject
+from conformance.findings import RankRaised, Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
 from conformance.ports.loading import describe_port
 from conformance.ranks.pool import RankPool
+from conformance.reference.reach import unreached_weights
 from conformance.reference.routing import Routing
+from conformance.text import some_of
 from conformance.worker import on_rank
 from conformance.worker.tensors import float_tensors
 
@@ -38,12 +42,32 @@ class Trial:
         # The checks that ran on the same built port before this one.
         self.earlier_checks: tuple[str, ...] = ()
         self.saw_non_finite = False
+        self.unreached: tuple[str, ...] = ()
         self._bounds_are_telling: list[bool] = []
 
     def on_mesh(self, mesh: Mesh) -> "Trial":
         """The same port and subject. With as many ranks, it has the same pool."""
         case = replace(self.case, mesh=mesh)
         return Trial(case, self.pool_for(case), self.pool_for, self.notes)
+
+    @contextmanager
+    def on_subject(self, subject: Subject) -> Iterator[None]:
+        own, self.case = self.case, replace(self.case, subject=subject)
+        try:
+            yield
+        finally:
+            self.case = own
+
+    @contextmanager
+    def unless_declined(self, offer: str, what: str) -> Iterator[None]:
+        """A port may raise NotImplementedError in the block, unless it has declared that `offer`."""
+        try:
+            yield
+        except RankRaised as failure:
+            if offer in self.offers or NotImplementedError.__name__ not in failure.error_types:
+                raise
+            self.notes.append(f"the port has no {what}")
+            self.build_port()  # the error has ended its ranks
 
     def build_port(self) -> None:
         self.earlier_checks = self.pool.run(on_rank.build, self.case)[0] or self.earlier_checks
@@ -74,6 +98,13 @@ class Trial:
         else:
             by_rank = self.fetch(on_port, *args, routing_of(truth()))
         return truth(), by_rank
+
+    def note_unreached_weights(self) -> None:
+        self.unreached = unreached_weights(self.case.subject)
+        if self.unreached:
+            self.notes.append(
+                f"no batch reaches these weights, so their use was not judged: {some_of(self.unreached)}"
+            )
 
     def ranks_of_shard(self, shard: int) -> list[int]:
         return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]

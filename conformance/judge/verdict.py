@@ -8,6 +8,7 @@ from dataclasses import replace
 from conformance.families.memory import machine_memory, require_memory
 from conformance.families.size import weights_within
 from conformance.families.subject import EVERY_RULE
+from conformance.families.usage import FLOAT32
 from conformance.findings import THE_REFERENCE, Failure, Finding, Outcome, RankRaised, Refusal, Skip
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case, PortSpec
@@ -93,7 +94,7 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
     try:
         if subject.family != EVERY_RULE:
             subject = runnable(subject)
-        if subject.dtype != case.subject.dtype:
+        if subject.dtype != case.subject.dtype and not subject.has(FLOAT32):
             notes.append("the reference doesn't run in float64, so it was judged in float32")
         trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
         _require_shared_files(trial)
@@ -108,7 +109,9 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
         outcome.is_refused_by_the_port = isinstance(error, Refusal)
         is_suspect = trial and (isinstance(error, RankRaised) or trial.saw_non_finite)
         return outcome, bool(is_suspect and isinstance(error, Failure) and subject.dtype == "float64")
-    return Outcome("passed", facts=facts, notes=list(dict.fromkeys(trial.notes))), False
+    return Outcome(
+        "passed", facts=facts, notes=list(dict.fromkeys(trial.notes)), unreached=trial.unreached
+    ), False
 
 
 def _outcome_of(error: Exception) -> Outcome:

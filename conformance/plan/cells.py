@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from conformance.checks import CHECKS
 from conformance.families.subject import Family, Variant
-from conformance.plan.conditions import SIZES, SWITCHES, conditions_of, named_models, troubles
+from conformance.plan.conditions import (
+    SIZES,
+    SWITCHES,
+    conditions_of,
+    named_models,
+    shape_conditions,
+    troubles,
+    usage_models,
+)
 from conformance.plan.default_meshes import UNEVEN_CP, Axes, crossed_meshes, own_meshes, single_axis_meshes
 from conformance.plan.meshes import Mesh
 
@@ -29,12 +37,17 @@ def cells_on(family: Family, mesh: Mesh) -> list[Cell]:
     base, *conditions = family.variants
     if family.reference_builder:
         return [Cell(base, mesh, CHECKS), *(Cell(each, mesh, _EVERYDAY) for each in conditions)]
-    wanted = {each for each in conditions if troubles(each, "tp", mesh) or _troubles_any(each, mesh)}
+    wanted = {
+        each for each in shape_conditions(family) if troubles(each, "tp", mesh) or _troubles_any(each, mesh)
+    }
     switches = [model for name, model in named_models(family).items() if name.startswith(SWITCHES)]
     rest = wanted.difference(*(conditions_of(family, model) for model in switches))
     cells = [Cell(base, mesh, CHECKS), *(Cell(model, mesh, _EVERYDAY) for model in switches)]
     for number, model in enumerate(_cover(family, rest, mesh)):
         cells.append(Cell(model, mesh, (*(_BRIEF if number else _EVERYDAY), "encoder"), is_brief=number > 0))
+    for number, model in enumerate(usage_models(family)):
+        checks = ("backward",) if number else ("backward", "generation", "step")
+        cells.append(Cell(model, mesh, checks, is_brief=number > 0))
     return cells
 
 
@@ -56,8 +69,10 @@ def default_cells(family: Family, axes: Axes) -> list[Cell]:
             cells.append(Cell(base, mesh, ("backward",), is_brief=True))
         if mesh.options or mesh.names == ["tp"]:
             cells += _with_ordinary_sizes(family, mesh, cells)
+        if mesh.names != ["tp"] and str(mesh) != UNEVEN_CP:
+            cells += _with_usage_conditions(family, mesh)
     for mesh in crossed_meshes(family, axes):
-        cells.append(Cell(named_models(family).get(f"{SIZES}1", base), mesh, ("backward", "step")))
+        cells.append(Cell(named_models(family).get(f"{SIZES}1", base), mesh, ("backward", "step", "dropout")))
         cells += _with_ordinary_sizes(family, mesh, cells)
     return cells
 
@@ -84,11 +99,13 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
     }
     wanted = {
         condition
-        for condition in family.variants[1:]
+        for condition in shape_conditions(family)
         for axis in mesh.names
         if troubles(condition, axis, mesh) and (condition, axis) not in met
     }
-    checks = list(_EVERYDAY)
+    checks = [*_EVERYDAY, "dropout"]
+    if mesh.names != ["dp"]:  # which runs each module as it is
+        checks.append("precision")
     if mesh.data_shards == 1 or all(cell.mesh.data_shards == 1 for cell in earlier):
         checks.append("encoder")
     if mesh.size("pp", "cp") > 1:  # other ranks than those of tp must sample alike
@@ -109,6 +126,12 @@ def _with_ordinary_sizes(family: Family, mesh: Mesh, earlier: Sequence[Cell]) ->
     if any(cell.mesh == mesh and cell.variant in (base, ordinary) for cell in earlier):
         return []
     return [Cell(ordinary, mesh, ("backward",), is_brief=True)]
+
+
+def _with_usage_conditions(family: Family, mesh: Mesh) -> list[Cell]:
+    """A pipeline's own step must cope with a stage's frozen weights. Only ep meets every kind of experts."""
+    models = usage_models(family)[: 2 if "ep" in mesh.names else 1]
+    return [Cell(model, mesh, ("backward",), is_brief=mesh.size("pp") == 1) for model in models]
 
 
 def _cover(family: Family, conditions: Collection[Variant], mesh: Mesh) -> Iterator[Variant]:

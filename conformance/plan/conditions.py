@@ -9,10 +9,11 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from conformance.families.subject import Family, Variant
+from conformance.families.usage import BATCHED_EXPERTS, LOADED
 from conformance.plan.meshes import Mesh
 from conformance.text import find_name
 
-SWITCHES, SIZES, DEEP = "switches", "sizes", "deep"
+SWITCHES, SIZES, DEEP, USAGE = "switches", "sizes", "deep", "usage"
 _WITHOUT = "_without_"
 # What can trouble each axis, by the condition's name. Every condition can trouble tp.
 _TROUBLES = {
@@ -31,6 +32,8 @@ _TWO_KEY_HEADS = "num_key_value_heads_2"
 def troubles(condition: Variant, axis: str, mesh: Mesh) -> bool:
     if condition.only_under_pp:
         return axis == "pp"
+    if condition.about_usage:
+        return True
     if axis == "tp":
         return condition.name != _TWO_KEY_HEADS or mesh.size("tp") > 2
     return re.search(_TROUBLES[axis], condition.name) is not None
@@ -55,6 +58,7 @@ def merged(family: Family, conditions: Iterable[Variant], name: str | None = Non
         only_under_pp=any(each.only_under_pp for each in parts),
         sees_images=any(each.sees_images for each in parts),
         merges=tuple(each.name for each in parts),
+        about_usage=any(each.about_usage for each in parts),
     )
 
 
@@ -75,7 +79,7 @@ def named_models(family: Family) -> dict[str, Variant]:
     `switches` has ordinary sizes, since a port may leave a block whole whose sizes it can't divide.
     Head counts exclude one another, so they set the number of `sizes` models.
     """
-    conditions = [] if family.reference_builder else list(family.variants[1:])
+    conditions = [] if family.reference_builder else shape_conditions(family)
     # One that gives a text model a tower makes it another model.
     usual = [each for each in conditions if not each.only_under_pp and each.sees_images <= family.sees_images]
     sizes = [each for each in usual if each.about_sizes or each.odd_lengths or each.sees_images]
@@ -95,7 +99,19 @@ def named_models(family: Family) -> dict[str, Variant]:
         models[f"{SIZES}{number}"] = _filled(own, others)
     if deep := [each for each in conditions if each.only_under_pp]:
         models[DEEP] = _filled(deep, models.get(f"{SIZES}1", []))
+    models[USAGE] = _filled([], (each for each in family.variants if each.about_usage))
     return {name: merged(family, own, name) for name, own in models.items() if len(own) > 1}
+
+
+def shape_conditions(family: Family) -> list[Variant]:
+    return [each for each in family.variants[1:] if not each.about_usage]
+
+
+def usage_models(family: Family) -> list[Variant]:
+    """The second is loaded and has no frozen weight, which could hide a fault in that weight's gradient."""
+    second = [each for each in (LOADED, BATCHED_EXPERTS) if each in family.variants]
+    models = [named_models(family).get(USAGE), merged(family, second) if second else None]
+    return [model for model in models if model]
 
 
 def find_variant(family: Family, typed: str) -> Variant | None:

@@ -38,6 +38,12 @@ class Mesh:
     def data_shard(self, rank: int) -> int:
         return rank // self.size("cp", "tp") % self.data_shards
 
+    def lines_along(self, axis: str) -> list[list[int]]:
+        """The groups of ranks that differ only on `axis`."""
+        stride, size = self.size(*AXES[AXES.index(axis) + 1 :]), self.size(axis)
+        firsts = (rank for rank in range(self.world_size) if rank // stride % size == 0)
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
+
     def teamings(self, ranks: list[int]) -> list[list[list[int]]]:
         """For ranks that share rows, each way in which they may hold the parts of a sum."""
         tp, both = self.size("tp"), self.size("cp", "tp")

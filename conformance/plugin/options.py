@@ -124,8 +124,9 @@ def add_options(parser: pytest.Parser) -> None:
             parser.addini(option.ini, option.help, type="linelist")
         else:
             parser.addini(option.ini, option.help)
-    group.addoption("--hp-strict", action="store_true", help="a refused case fails")
-    parser.addini("hp_strict", "a refused case fails", type="bool")
+    strict_help = "a refused case fails, and so does one with weights that no batch reaches"
+    group.addoption("--hp-strict", action="store_true", help=strict_help)
+    parser.addini("hp_strict", strict_help, type="bool")
     stale_help = "a snapshot or an entry of the passing list that no case has fails the run"
     group.addoption(FAIL_STALE, action="store_true", help=stale_help)
     parser.addini("hp_fail_stale", stale_help, type="bool")

@@ -27,7 +27,7 @@ from conformance.plugin.summary import PICTURE, RECORDS, Summary, has_the_last_w
 from conformance.plugin.workers import ByReference, require_utf8_folders
 from conformance.report.pictures import picture_of
 from conformance.report.records import case_record, failure_text
-from conformance.text import encodable
+from conformance.text import encodable, some_of
 
 RUNNER = "conformance-runner"
 _SETTINGS = "hp_settings"
@@ -184,6 +184,12 @@ class CaseRunner:
             finding = Finding(
                 "structure", case.port.as_typed, (), f"refused under --hp-strict: {result.outcome.reason}"
             )
+        elif outcome.unreached and self._settings.strict:
+            message = (
+                f"no batch reaches these weights, which --hp-strict forbids: {some_of(outcome.unreached)}"
+            )
+            finding = Finding("structure", outcome.unreached[0], (), message)
+            result = replace(result, is_narrowed=False)
         elif passing and (objection := passing.objection(case.id, outcome.status, outcome.reason)):
             finding = Finding("structure", case.port.as_typed, (), objection)
             result = Result(case, case, outcome, is_narrowed=False)  # its rerun line must meet the list too

@@ -40,6 +40,8 @@ class Port:
     checks: Collection[str] | None = None
     # What it promises to do, and so may not decline: see `declaration.OFFERS`.
     offers: Collection[str] = ()
+    # Axes of the mesh along which it splits nothing and exchanges nothing, on purpose.
+    leaves_alone: Collection[str] = ()
     # `module:function` by a check's name. It runs in the judge's process, as a part of that check.
     own_checks: Mapping[str, str] = MappingProxyType({})
     # Its ranks read files that another rank wrote while it is built.

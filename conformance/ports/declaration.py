@@ -11,11 +11,15 @@ from conformance.plan.meshes import AXES, OPTIONS
 Declared = TypeVar("Declared")
 Axes = Collection[str] | Mapping[str, Collection[str]]
 
-UNCACHED_GENERATION, SINGLE_ROW_GENERATION, SAMPLING_FILTERS, SHARED_TOWER = OFFERS = (
-    "uncached_generation",
-    "single_row_generation",
-    "sampling_filters",
-    "shared_tower",
+OFFERS = (
+    UNCACHED_GENERATION := "uncached_generation",
+    SINGLE_ROW_GENERATION := "single_row_generation",
+    BEAM_SEARCH := "beam_search",
+    SAMPLING_FILTERS := "sampling_filters",
+    TRAINER_LOSS := "trainer_loss",
+    EITHER_SEEDING := "either_seeding",
+    PIXEL_GRADIENTS := "pixel_gradients",
+    SHARED_TOWER := "shared_tower",
 )
 # The layout check judges rules, which few ports have.
 _USUAL_CHECKS = tuple(check for check in CHECKS if check != "layout")
@@ -28,16 +32,22 @@ class Declaration:
     axes: tuple[tuple[str, frozenset[str]], ...] = ()
     checks: frozenset[str] = frozenset(_USUAL_CHECKS)
     offers: frozenset[str] = frozenset()
+    leaves_alone: frozenset[str] = frozenset()
 
     @classmethod
     def of(
-        cls, axes: Axes | None = None, checks: Collection[str] | None = None, offers: Collection[str] = ()
+        cls,
+        axes: Axes | None = None,
+        checks: Collection[str] | None = None,
+        offers: Collection[str] = (),
+        leaves_alone: Collection[str] = (),
     ) -> "Declaration":
         by_family = {} if axes is None else axes if isinstance(axes, Mapping) else {"*": axes}
         return cls(
             tuple((pattern, _known("axes", own, AXES + OPTIONS)) for pattern, own in by_family.items()),
             _known("checks", _USUAL_CHECKS if checks is None else checks, CHECKS),
             _known("offers", offers, OFFERS),
+            _known("leaves_alone", leaves_alone, AXES),
         )
 
     def axes_for(self, family: str) -> frozenset[str] | None:
@@ -46,12 +56,17 @@ class Declaration:
 
 
 def declare(
-    *, axes: Axes | None = None, checks: Collection[str] | None = None, offers: Collection[str] = ()
+    *,
+    axes: Axes | None = None,
+    checks: Collection[str] | None = None,
+    offers: Collection[str] = (),
+    leaves_alone: Collection[str] = (),
 ) -> Callable[[Declared], Declared]:
     """Gives a port that is a function the attributes that a `Port` class would have."""
 
     def mark(function: Any) -> Any:
         function.axes, function.checks, function.offers = axes, checks, offers
+        function.leaves_alone = leaves_alone
         return function
 
     return mark

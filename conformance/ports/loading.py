@@ -17,7 +17,7 @@ from conformance.ports.declaration import Declaration
 class _FunctionPort(Port):
     def __init__(self, function: Callable[..., Any]) -> None:
         vars(self)["build"] = function
-        for name in ("axes", "checks", "offers"):
+        for name in ("axes", "checks", "offers", "leaves_alone"):
             setattr(self, name, getattr(function, name, getattr(Port, name)))
 
 
@@ -35,7 +35,7 @@ class Description:
 def describe_port(spec: PortSpec) -> Description:
     port = load_port(spec)
     try:
-        declared = Declaration.of(port.axes, port.checks, port.offers)
+        declared = Declaration.of(port.axes, port.checks, port.offers, port.leaves_alone)
     except ValueError as error:
         raise Failure("structure", spec.as_typed, (), str(error)) from None
     hooks = hooks_of(port)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from conformance.compare.bounds import Expected, working_dtype
 from conformance.families.copying import Copier
 from conformance.families.reference import build_reference
-from conformance.families.subject import Subject
+from conformance.families.subject import SUBJECTS_CACHED, Subject
 from conformance.families.weights import cast_weights, draw, seeded, weights_of
 from conformance.findings import THE_REFERENCE, Failure
 from conformance.reference.routing import Routing
@@ -39,7 +39,7 @@ def remembered(subject: Subject, key: Hashable, compute: Callable[[], Result]) -
     return results[key]
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(SUBJECTS_CACHED)
 def _results_of(subject: Subject) -> dict[Hashable, Any]:
     return {}
 
@@ -55,13 +55,17 @@ def expect(
     *,
     must_be_finite: bool = True,
     lazily: bool = False,
+    routing: Routing | None = None,
+    rounds_tables: bool = False,
 ) -> Expectations[Key]:
     """Calls `observe` on the exact reference first, then on the rounded ones.
 
-    `lazily`: in float64, those wait until a bound is needed. A right port is mostly far within the least one.
+    `lazily`: those wait until a bound is needed. A right port is mostly within the least one.
+    `routing` is for all of them to follow, in place of the exact one's own.
+    `rounds_tables`: rotary frequencies move by a float32 rounding too, which far positions magnify.
     """
-    dtype, routing = getattr(torch, subject.dtype), Routing()
-    with routing.recording():
+    dtype, followed = getattr(torch, subject.dtype), routing or Routing()
+    with followed.following(dtype) if routing else followed.recording():
         exact = observe(exact_reference(subject))
     expected = {key: Expected(value.double(), dtype) for key, value in exact.items()}
 
@@ -73,8 +77,8 @@ def expect(
 
     def run_probes() -> None:
         for probe in _rounded_references(subject, working_dtype(dtype)):
-            with routing.following(working_dtype(dtype)):
-                rounded = observe(probe)
+            with followed.following(working_dtype(dtype)):
+                rounded = observe(_with_rounded_tables(probe) if rounds_tables else probe)
             for key, value in rounded.items():
                 if key in expected:
                     expected[key].add_probe(value)
@@ -82,13 +86,13 @@ def expect(
         for tensor in expected.values():
             tensor.run_probes = None
 
-    if lazily and dtype == torch.float64:
+    if lazily:
         require_finite()
         for tensor in expected.values():
             tensor.run_probes = run_probes
     else:
         run_probes()
-    return Expectations(expected, routing)
+    return Expectations(expected, followed)
 
 
 def _rounded_references(subject: Subject, dtype: torch.dtype) -> Iterator[nn.Module]:
@@ -106,6 +110,14 @@ def _nudged(subject: Subject, probe: int, step: float) -> nn.Module:
     model, generator = exact_reference(subject), seeded(subject.seed, "probe", probe)
     for weight in weights_of(model).values():
         weight.data.addcmul_(weight.data, draw(weight.shape, generator).to(weight.dtype), value=step)
+    return model
+
+
+def _with_rounded_tables(model: nn.Module) -> nn.Module:
+    weights = weights_of(model)
+    for name, table in model.named_buffers():
+        if name not in weights and table.is_floating_point():
+            table.mul_(1 + torch.finfo(torch.float32).eps)
     return model
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from conformance.families.batches import batch_names
-from conformance.families.subject import Subject
+from conformance.families.subject import SUBJECTS_CACHED, Subject
+from conformance.families.usage import FLOAT32
 from conformance.findings import Skip
 from conformance.reference.expectations import exact_reference
 from conformance.worker.rows import Rows
@@ -16,9 +17,15 @@ def in_float32(subject: Subject) -> Subject:
     return replace(subject, dtype="float32") if subject.dtype == "float64" else subject
 
 
-@functools.lru_cache(maxsize=1)
+def at_least_float32(subject: Subject) -> Subject:
+    return replace(subject, dtype="float32") if subject.dtype == "bfloat16" else subject
+
+
+@functools.lru_cache(SUBJECTS_CACHED)
 def runnable(subject: Subject) -> Subject:
     """Eager attention rounds float64's lowest number to -inf, so that left padding gives NaN."""
+    if subject.has(FLOAT32):
+        subject = in_float32(subject)
     if (first := _finite_probe(subject)) is None:
         subject = replace(in_float32(subject), widest_dtype="float32")
         first = _probe(subject)

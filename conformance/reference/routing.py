@@ -5,7 +5,7 @@ more than rounding. That would fail a right port, or widen the bounds until a wr
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,14 @@ class Routing:
     """Rows of scores and the choices made from them, by the number of scores and of choices in a row."""
 
     choices: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, routings: Iterable["Routing"]) -> "Routing":
+        joined = cls()
+        for routing in routings:
+            for key, calls in routing.choices.items():
+                joined.choices.setdefault(key, []).extend(calls)
+        return joined
 
     def recording(self) -> contextlib.AbstractContextManager[object]:
         def note(scores: Tensor, chosen: Tensor) -> Tensor:

@@ -11,8 +11,17 @@ from conformance.report.matrix import Record
 
 # Wrong values in one of these make those of the later checks wrong too, at other places.
 _FEEDS = {
-    "forward": ("backward", "encoder", "generation", "sampling", "step", "checkpoint"),
-    "backward": ("encoder", "step", "checkpoint"),
+    "forward": (
+        "backward",
+        "encoder",
+        "generation",
+        "sampling",
+        "step",
+        "dropout",
+        "precision",
+        "checkpoint",
+    ),
+    "backward": ("encoder", "step", "dropout", "precision", "checkpoint"),
     "generation": ("sampling",),
     "step": ("checkpoint",),
 }

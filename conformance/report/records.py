@@ -39,6 +39,7 @@ def case_record(
         "finding": finding and _finding_record(finding, rerun, (narrowed or case).subject.variant),
         "reason": outcome.reason,
         "notes": outcome.notes,
+        "unreached": list(outcome.unreached),
         "output": encodable(outcome.output) if finding else "",
         "known_failure_lines": [],
     }

@@ -26,6 +26,8 @@ class LocalTensor:
     values: Tensor | None
     replica_key: tuple[int, ...] | None
     rescaled: bool
+    is_trainable: bool
+    is_persistent: bool
 
 
 def element_numbers(case: Case) -> dict[str, Tensor]:
@@ -52,12 +54,14 @@ def local_tensors(built: on_rank.Built | None = None) -> dict[str, LocalTensor]:
     built = built or on_rank.built()
     model, factors = at_rest(built.model), built.port.rescaled_weights(built.model)
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers(remove_duplicate=False))}
-    found = {}
+    found, transient = {}, _transient_buffers(model)
     for name, tensor in tensors.items():
         values = None if tensor.is_meta else _local_part(tensor, like=tensor)
         if values is not None and name in factors:
             values /= factors[name]
-        found[name] = LocalTensor(values, _replica_key(tensor), name in factors)
+        found[name] = LocalTensor(
+            values, _replica_key(tensor), name in factors, tensor.requires_grad, name not in transient
+        )
     return found
 
 
@@ -72,6 +76,15 @@ def take_gradients() -> dict[str, Tensor | None]:
             None if gradient is None else _local_part(gradient, parameter) * factors.get(name, 1)
         )
     return gradients
+
+
+def _transient_buffers(model: nn.Module) -> set[str]:
+    """A port's `state_dict` would say so too, but may gather, or name tensors in its own way."""
+    return {
+        f"{owner}.{name}".lstrip(".")
+        for owner, module in model.named_modules(remove_duplicate=False)
+        for name in module._non_persistent_buffers_set
+    }
 
 
 def at_rest(model: nn.Module) -> nn.Module:

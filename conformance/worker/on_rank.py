@@ -14,7 +14,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from conformance.families.reference import build_reference
-from conformance.findings import Failure
+from conformance.families.usage import CHECKPOINTED, FROZEN
+from conformance.findings import Failure, Skip
 from conformance.plan.cases import Case
 from conformance.ports.contract import Port, hooks_of
 from conformance.ports.loading import call_builder, load_port
@@ -50,10 +51,14 @@ def build(case: Case) -> tuple[str, ...]:
     if _built and built().is_offered and replace(built().case, check=case.check) == case:
         _built[0] = replace(built(), case=case, is_offered=False)
         return built().checks_run
-    forget()
-    _built.append(port_of(case, build_reference(case.subject)))
-    current_module.take_from(ModuleWatch(built().names).current)
+    build_from(case, build_reference(case.subject))
     return ()
+
+
+def build_from(case: Case, reference: nn.Module, *, shares_a_seed: bool = False) -> None:
+    forget()
+    _built.append(port_of(case, reference, shares_a_seed=shares_a_seed))
+    current_module.take_from(ModuleWatch(built().names).current)
 
 
 def offer(has_run: bool) -> None:
@@ -68,12 +73,16 @@ def forget() -> None:
     current_module.take_from(current_module.Place)
 
 
-def port_of(case: Case, reference: Any) -> Built:
+def port_of(case: Case, reference: Any, *, shares_a_seed: bool = False) -> Built:
     # Each rank has a random state of its own, as under torchrun, and the same one in every run.
-    torch.manual_seed(case.subject.seed * case.mesh.world_size + dist.get_rank())
+    torch.manual_seed(case.subject.seed * case.mesh.world_size + (0 if shares_a_seed else dist.get_rank()))
+    if case.subject.has(CHECKPOINTED):
+        reference.activation_checkpointing_enable()
     port, original = load_port(case.port), own_names(reference)
     mesh, options = device_mesh(case.mesh.axes), dict(case.mesh.options)
     if "from_checkpoint" in hooks_of(port):
+        if case.subject.has(FROZEN):
+            raise Skip("the port is built from a folder, which doesn't say which weights are frozen")
         with shared_folder() as folder:
             reference.save_pretrained(folder)  # on the first rank only
             dist.barrier()

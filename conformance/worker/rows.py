@@ -47,7 +47,7 @@ class Rows:
             return {"logits": batch.at_real_positions(self._logits(batch.targets, output))}
         found = {"logits": output.logits} if hasattr(output, "logits") else float_tensors(output)
         if not found:
-            raise _malformed(
+            raise malformed(
                 "output", f"the output, a {type(output).__name__}, holds no floating-point tensor"
             )
         return {name: batch.at_real_positions(whole(tensor)) for name, tensor in found.items()}
@@ -77,7 +77,9 @@ class Rows:
     def _loss(self, name: str, batch: Batch, watch: Callable[[str, Any], None] | None, output: Any) -> Any:
         if watch:
             watch(name, output)
-        results = self.results(batch, output)
+        return self.loss_of(name, batch, self.results(batch, output))
+
+    def loss_of(self, name: str, batch: Batch, results: dict[str, Tensor]) -> Any:
         if batch.targets is not None:
             total = F.cross_entropy(
                 results["logits"].double(), batch.at_real_positions(batch.targets), reduction="sum"
@@ -99,11 +101,11 @@ def field_of(output: Any, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = whole(getattr(output, name, None))
     if not isinstance(tensor, Tensor) or tensor.shape != shape:
         found = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
-        raise _malformed(
+        raise malformed(
             name, f"the output's .{name} {found}; it must be a tensor or a DTensor of shape {shape}"
         )
     return tensor
 
 
-def _malformed(where: str, message: str) -> Failure:
+def malformed(where: str, message: str) -> Failure:
     return Failure("structure", where, [dist.get_rank()] if dist.is_initialized() else [], message)

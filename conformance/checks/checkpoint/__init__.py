@@ -1,7 +1,7 @@
 """What a port writes to disk and reads back. Each part runs where the port has the methods for it."""
 
 from conformance.checks import step
-from conformance.checks.checkpoint import damage, folders, halving, other_mesh, promises, reading
+from conformance.checks.checkpoint import adamw, damage, folders, halving, other_mesh, promises, reading
 from conformance.findings import Skip
 from conformance.judge.trial import Trial
 
@@ -32,6 +32,8 @@ def run(trial: Trial) -> None:
             folders.judge_export(trial)
     if goes_further:
         _judge_saving(trial, promised, was_resumed=trains)
+    if resumes:
+        adamw.judge(trial)
     if was_built and promises.READS_OWN_SHARDS in promised:
         reading.judge(trial)  # last, since it builds the port anew, and a refusal in it ends the ranks
 

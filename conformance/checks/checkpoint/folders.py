@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from conformance.checks.checkpoint import halving
 from conformance.checks.forward import without_gradients
+from conformance.compare.bounds import distance, largest
 from conformance.families.batches import batch_names
 from conformance.families.reference import build_reference
 from conformance.families.weights import weights_of
@@ -15,6 +17,7 @@ from conformance.findings import Failure, Refusal
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case
 from conformance.ports.loading import call_builder
+from conformance.text import some_of
 from conformance.worker import on_rank
 from conformance.worker.rows import Rows
 
@@ -77,12 +80,18 @@ def _export(folder: Path) -> None:
 def _open(trial: Trial, model_class: Any, folder: Path) -> Any:
     try:
         model, loaded = model_class.from_pretrained(
-            folder, dtype="auto", experts_implementation="eager", output_loading_info=True
+            folder,
+            dtype="auto",
+            experts_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except Exception as error:
         raise _wrong_export(trial, "export_to_folder", f"transformers can't load it: {error!r}") from None
-    for name in sorted(loaded["missing_keys"]):
-        raise _wrong_export(trial, name, f"it lacks {name}")
+    if missing := sorted(loaded["missing_keys"]):
+        raise _wrong_export(trial, missing[0], f"it lacks {some_of(missing)}")
+    for name, stored, wanted in sorted(loaded["mismatched_keys"]):
+        raise _wrong_export(trial, name, f"{name} has shape {tuple(stored)}, not {tuple(wanted)}")
     return model
 
 
@@ -93,15 +102,35 @@ def _require_same_model(trial: Trial, model: Any, reference: Any) -> None:
     for name in expected | found:
         if name not in found or name not in expected:
             raise _wrong_export(trial, name, f"{name} is in only one of it and the reference, or tied in one")
-        if not found[name].equal(expected[name]):
-            raise _wrong_export(trial, name, f"{name} is not bit for bit what the port holds")
+    _require_same_values(trial, found, expected)
+    for name in expected:
         # The same memory, since a kernel's rounding may depend on the alignment.
         found[name].data = expected[name].data
     subject = trial.case.subject
+    model.set_attn_implementation(reference.config._attn_implementation)
+    model.set_experts_implementation(reference.config._experts_implementation)
     rows, batch = Rows(subject, 0, 1), batch_names(subject)[0]
     logits = [without_gradients(each, rows, batch)["logits"].nan_to_num() for each in (model, reference)]
     if not torch.equal(*logits):
         raise _wrong_export(trial, "config.json", "its weights are right, but its config gives other logits")
+
+
+def _require_same_values(trial: Trial, found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    """Names the weight that is furthest off, since all may be a little off for another reason."""
+    errors = {
+        name: distance(found[name], weight) / (largest(weight.detach()) or 1)
+        for name, weight in expected.items()
+        if not found[name].equal(weight)
+    }
+    if not errors:
+        return
+    name, *others = sorted(errors, key=lambda each: -errors[each])
+    lines = [f"{name} is not bit for bit what the port holds", f"relative error {errors[name]:.2g}"]
+    lines += [
+        f"it has the values of {other}" for other, weight in expected.items() if found[name].equal(weight)
+    ]
+    lines += [f"the others that differ, worst first: {some_of(others)}"] if others else []
+    raise _wrong_export(trial, name, "\n".join(lines))
 
 
 def _wrong_export(trial: Trial, where: str, what: str) -> Failure:

@@ -16,6 +16,7 @@ from torch import Tensor
 from conformance.findings import Failure, name_ranks
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case
+from conformance.text import some_of
 from conformance.worker import local_state, on_rank
 
 
@@ -33,7 +34,7 @@ def start(case: Case) -> None:
     forget()
     on_rank.build(case)
     values = {name: local.values for name, local in local_state.local_tensors().items()}
-    parameters = on_rank.built().model.parameters()
+    parameters = on_rank.built().model.requires_grad_().parameters()  # frozen ones are halved too
     _starts.append(_Start(values, torch.optim.SGD(parameters, lr=0.5, momentum=0.5, foreach=False)))
 
 
@@ -77,6 +78,7 @@ def require_none(differing: Sequence[list[str]], when: str) -> None:
     if names := list(dict.fromkeys(name for own in differing for name in own)):
         ranks = [rank for rank, own in enumerate(differing) if names[0] in own]
         lines = [f"first wrong tensor: {names[0]}, on {name_ranks(ranks)}", f"{len(names)} are wrong, {when}"]
+        lines += [f"the others: {some_of(names[1:])}"] if names[1:] else []
         raise Failure("value", names[0], ranks, "\n".join(lines))
 
 

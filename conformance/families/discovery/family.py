@@ -6,10 +6,12 @@ import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
 
+from conformance.families import usage
 from conformance.families.discovery.config_fields import Values, nested_configs
 from conformance.families.discovery.hard_variants import hard_variants
 from conformance.families.discovery.model_types import causal_lm_types
@@ -17,7 +19,7 @@ from conformance.families.discovery.probing import Probe, Unusable, run_forward
 from conformance.families.discovery.proposals import Proposal
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.discovery.switches import switches
-from conformance.families.reference import reference_config
+from conformance.families.reference import has_experts, reference_config
 from conformance.families.subject import BASE, Family, Fields, Subject, Variant, as_fields
 from conformance.findings import Skip
 
@@ -30,7 +32,9 @@ def discover_family(model_type: str, fields: Fields | None = None) -> Family:
         raise Skip(f"transformers has no causal language model of type {model_type!r}")
     with _without_side_effects():
         subject, base = _working_base(model_type, fields)
-        return replace(subject.family, variants=(BASE, *_variants(subject, base)))
+        return replace(
+            subject.family, variants=(BASE, *_variants(subject, base), *_usages(subject, base.model))
+        )
 
 
 def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
@@ -75,6 +79,17 @@ def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
         if proposal.name not in found and (variant := _first_sound(subject, base, proposal, prefix)):
             found[proposal.name] = variant
     yield from found.values()
+
+
+def _usages(subject: Subject, model: Any) -> Iterator[Variant]:
+    yield from (usage.FROZEN, usage.FLOAT32)
+    if model.supports_gradient_checkpointing:
+        yield usage.CHECKPOINTED
+    doubtful = [usage.LOADED, *(usage.OF_EXPERTS if has_experts(subject) else ())]
+    if model.config._attn_implementation != "eager":
+        doubtful.append(usage.EAGER_ATTENTION)
+    narrow = replace(subject, dtype="float32")
+    yield from (each for each in doubtful if _changes_and_works(replace(narrow, variant=each), None))
 
 
 def _first_sound(subject: Subject, base: Probe, proposal: Proposal, prefix: str) -> Variant | None:

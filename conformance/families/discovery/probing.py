@@ -76,9 +76,7 @@ def _build(subject: Subject) -> Any:
     elements = sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
     if elements > _MAX_ELEMENTS:
         raise Unusable(f"it still has {elements:,} weights, and the limit is {_MAX_ELEMENTS:,}")
-    model: Any = build_reference(subject)
-    model.set_experts_implementation("eager")  # the default one has no float64
-    return model
+    return build_reference(subject)
 
 
 def _structure(model: Any) -> list[Any]:

@@ -63,6 +63,11 @@ def _load(model: Any, folder: str, distributed_config: DistributedConfig) -> nn.
     loaded = type(model).from_pretrained(
         folder, config=config, dtype=model.dtype, distributed_config=distributed_config
     )
+    # A folder holds neither of these, so users set them after loading.
+    for name, parameter in model.named_parameters():
+        loaded.get_parameter(name).requires_grad_(parameter.requires_grad)
+    if model.is_activation_checkpointing:
+        loaded.activation_checkpointing_enable()
     return loaded.train(model.training)
 
 

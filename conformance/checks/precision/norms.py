@@ -1,0 +1,19 @@
+"""Tells a norm whose statistics are computed in bfloat16, which adds less than a rounding step to any element.
+
+But it adds the same relative error to a whole row, where rounding the results gives each element its own.
+"""
+
+from torch import Tensor
+
+# Independent errors give 1, give or take 0.25 for our fewest rows. A row of n that shares an error gives about n / 2.
+MOST_SHARED = 4
+
+
+def shared_error(found: Tensor, exact: Tensor) -> float:
+    """The variance of the rows' common factors, over what the scatter within the rows would explain."""
+    exact = exact.double().reshape(-1, width := exact.shape[-1])
+    errors, sizes = (found.double().reshape(exact.shape) - exact) * exact.sign(), exact.abs()
+    totals = sizes.sum(1).clamp(min=1e-300)
+    factors = errors.sum(1) / totals
+    scatter = (errors - factors[:, None] * sizes).square().sum(1) / totals**2 * width / max(1, width - 1)
+    return float(factors.square().sum() / scatter.sum()) if scatter.any() else 0.0

@@ -1,0 +1,56 @@
+"""What training changes and the reference can't follow, such as a router's bias or an adapter.
+
+It may take any value, but the same on all of its replicas.
+"""
+
+from torch import Tensor
+
+from conformance.checks.forward import without_gradients
+from conformance.checks.step import training
+from conformance.compare.copies import assemble
+from conformance.families.batches import batch_names
+from conformance.findings import Failure, name_ranks
+from conformance.judge import added_weights
+from conformance.judge.shard_maps import Holdings
+from conformance.judge.trial import Trial
+from conformance.worker import local_state, on_rank
+from conformance.worker.rows import Rows
+
+_LEARNING_RATE = 0.05
+_WHEN = "after two optimizer steps"
+
+
+def judge(trial: Trial, holdings: Holdings) -> None:
+    trial.build_port()
+    by_rank = trial.fetch(_train_freely)
+    for name, buffer in holdings.reference.named_buffers():
+        if name in holdings.pieces and (apart := assemble(by_rank, holdings.pieces[name], buffer)[1]):
+            lines = [
+                f"replicas of the buffer {name} differ on {name_ranks(apart)}, {_WHEN}",
+                "each rank may have changed it by its own rows or tokens alone",
+            ]
+            raise Failure("value", name, apart, "\n".join(lines))
+    moved = [name for name in holdings.unmapped_state if _has_moved(holdings, by_rank, name)]
+    added_weights.require_equal_replicas(trial, holdings, moved, by_rank, _WHEN)
+
+
+def _has_moved(holdings: Holdings, by_rank: list[dict[str, Tensor | None]], name: str) -> bool:
+    """A constant may well differ between ranks, as a rank's range of the vocabulary does."""
+    pairs = (
+        (old[name].values, new.get(name))
+        for old, new in zip(holdings.by_rank, by_rank, strict=True)
+        if name in old
+    )
+    return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)
+
+
+def _train_freely() -> dict[str, Tensor | None]:
+    """It takes two steps to move both halves of a LoRA adapter."""
+    model, rows = on_rank.built().model, Rows.of_this_rank()
+    optimizer, batches = training.port_optimizer(_LEARNING_RATE), batch_names(rows.subject)[-2:]
+    for name in batches:
+        optimizer.zero_grad()
+        training.train(model, rows, name)
+        optimizer.step()
+    without_gradients(model, rows, batches[0])  # DDP brings buffers into line only as a call starts
+    return {name: local.values for name, local in local_state.local_tensors().items()}
