@@ -7,7 +7,7 @@ from conformance.ranks.journal import Call
 
 
 def idle_axes(trial: Trial, holdings: Holdings, journals: list[list[Call]]) -> list[str]:
-    """Those along which the port splits no weight, and exchanges nothing in the training step of `journals`."""
+    """Those along which the port splits no weight, and exchanges nothing in the step of `journals`."""
     mesh = trial.case.mesh
     groups = {frozenset(call.members) for journal in journals for call in journal if _moves_data(trial, call)}
 
@@ -22,7 +22,7 @@ def idle_axes(trial: Trial, holdings: Holdings, journals: list[list[Call]]) -> l
 
 def idle_failure(trial: Trial, axis: str) -> Failure:
     lines = [
-        f"the port does nothing along {axis}: it splits no weight, and its ranks exchange nothing in training",
+        f"the port does nothing along {axis}: it splits no weight, and exchanges nothing in training",
         f'if that is meant, declare leaves_alone=["{axis}"]',
     ]
     return Failure("structure", axis, range(trial.pool.world_size), "\n".join(lines))

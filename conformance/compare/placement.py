@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 def placements(by_rank: Mapping[int, Tensor], reference: Tensor) -> dict[int, Placement]:
-    """Empty unless the pieces make up all of it. Parts of a sum don't, nor do values in a form of the port's own."""
+    """Empty unless the pieces make up all of it. Parts of a sum don't, nor do rescaled values."""
     found = {rank: own for rank, tensor in by_rank.items() if (own := _placement(tensor, reference))}
     covered = torch.zeros(reference.numel(), dtype=torch.bool)
     for own in found.values():

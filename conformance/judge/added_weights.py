@@ -1,4 +1,4 @@
-"""Tensors that a port adds, such as adapters. No reference has their values, but their replicas must agree."""
+"""Tensors that a port adds, such as adapters. No reference has their values, but replicas must agree."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

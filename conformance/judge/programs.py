@@ -56,7 +56,7 @@ class Program:
 
 
 def judge_program(trial: Trial, program: Program, holdings: Holdings | None = None) -> list[list[Call]]:
-    """On the port that is built. With `holdings`, gradients are judged too. Returns each rank's collectives."""
+    """On the port that is built. With `holdings`, gradients are judged too. Returns the ranks' journals."""
     on_reference = functools.partial(
         _expect, trial.case.subject, trial.case.mesh.data_shards, program.same_as or program
     )

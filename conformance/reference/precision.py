@@ -11,6 +11,7 @@ from conformance.families.usage import FLOAT32
 from conformance.findings import Skip
 from conformance.reference.expectations import exact_reference
 from conformance.worker.rows import Rows
+from conformance.worker.tensors import float_tensors
 
 
 def in_float32(subject: Subject) -> Subject:
@@ -48,4 +49,7 @@ def _finite_probe(subject: Subject) -> list[torch.Tensor] | None:
 def _probe(subject: Subject) -> list[torch.Tensor]:
     model, rows, names = exact_reference(subject).train(), Rows(subject, 0, 1), batch_names(subject)
     batch = rows.batch("left-padded" if "left-padded" in names else names[0], model)
-    return list(rows.results(batch, model(**batch.inputs)).values())
+    output = model(**batch.inputs)
+    # A NaN at a padded position reaches the gradients, even where no real position sees it.
+    padding = [tensor[tensor.isnan()] for tensor in float_tensors(getattr(output, "logits", ())).values()]
+    return [*rows.results(batch, output).values(), *padding]

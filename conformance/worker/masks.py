@@ -14,7 +14,7 @@ from conformance.worker.tensors import plain_copy, tensors_in
 _aten = torch.ops.aten
 _DRAWING = {_aten.bernoulli, _aten.bernoulli_, _aten.rand, _aten.rand_like, _aten.uniform_}
 _MASKING = {_aten.mul, _aten.mul_, _aten.where, _aten.masked_fill, _aten.masked_fill_}
-# Two masks with this many elements are equal by chance less than once in 10^12 times, at our dropout rate.
+# At our dropout rate, two masks of this size are equal by chance less than once in 10^12 times.
 LEAST_ELEMENTS = 64
 
 
@@ -24,7 +24,7 @@ class Draw(NamedTuple):
 
 
 class Masking(NamedTuple):
-    """`mask` comes from the draw with the number `draw`. A port may draw a whole one, and use its own piece."""
+    """`mask` comes from the draw with the number `draw`. A port may use only its piece of a draw."""
 
     module: str
     draw: int

@@ -1,4 +1,4 @@
-"""A training step with dropout on, from a newly built port, so that one seeding gives the same masks again."""
+"""A training step with dropout on. Each has a newly built port, so one seeding gives the same masks."""
 
 import contextlib
 from dataclasses import dataclass

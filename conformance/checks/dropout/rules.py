@@ -79,7 +79,7 @@ def require_the_forward_masks(passes: Sequence[Pass]) -> None:
         for draw in own.masks.redrawn:
             if not any(draw.values.equal(values) for values in drawn):
                 lines = [
-                    f"the backward pass of {draw.module} draws a dropout mask that no forward pass had, on rank {rank}",
+                    f"the backward pass of {draw.module} draws a new dropout mask, on rank {rank}",
                     "recomputation must start from the random state that the forward pass had",
                 ]
                 raise Failure("value", draw.module, [rank], "\n".join(lines))

@@ -1,4 +1,4 @@
-"""With the masks held fixed, the gradient must predict how the loss changes when the weights move a little."""
+"""With the masks held fixed, the gradient must predict how the loss changes as the weights move."""
 
 from collections.abc import Sequence
 
@@ -45,7 +45,8 @@ class Slope:
         trial, losses = self._trial, (self._mean_loss(self._before), self._mean_loss(passes))
         if losses[0] is None or losses[1] is None or not _have_the_same_masks(self._before, passes):
             trial.notes.append(
-                "the port shows no loss, or draws new masks from one seed, so its gradients under dropout were compared only between replicas"
+                "the port shows no loss, or other masks at each build, so only its replicas' gradients "
+                "were compared under dropout"
             )
             return None
         change = losses[1] - losses[0]
@@ -57,7 +58,7 @@ class Slope:
             return None
         lines = [
             "under dropout, the gradients are not those of the loss",
-            f"along them the loss changes by {change:.3g}, and they predict {predicted:.3g}, give or take {self._bound:.1g}",
+            f"they predict a change of {predicted:.3g}, give or take {self._bound:.1g}; it is {change:.3g}",
             "a backward pass may leave out a mask of the forward pass, or use another",
         ]
         return Failure("value", "gradients", range(len(passes)), "\n".join(lines))

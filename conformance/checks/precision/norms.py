@@ -1,11 +1,11 @@
-"""Tells a norm whose statistics are computed in bfloat16, which adds less than a rounding step to any element.
+"""Finds a norm that computes its statistics in bfloat16. That adds less than a rounding step to an element.
 
 But it adds the same relative error to a whole row, where rounding the results gives each element its own.
 """
 
 from torch import Tensor
 
-# Independent errors give 1, give or take 0.25 for our fewest rows. A row of n that shares an error gives about n / 2.
+# Independent errors give 1, give or take 0.25 at our fewest rows. Shared ones give about half a row's length.
 MOST_SHARED = 4
 
 

@@ -29,13 +29,13 @@ def run(trial: Trial, *, resume: bool = False) -> None:
         trial.notes.append("the port has no clip_gradients method, so its steps ran without clipping")
     key = (shards, clips, holdings.frozen_by_the_port)
     schedule = remembered(subject, ("schedule", *key), lambda: training.schedule_for(subject, *key))
-    changed_buffers = _judge_steps(trial, holdings, schedule, resume) if schedule else None
+    changed_buffers = _judge_steps(trial, holdings, schedule, resume) if schedule else set()
     if not resume and (holdings.added or changed_buffers):
-        drift.judge(trial, holdings)
+        drift.judge(trial, holdings, changed_buffers)
 
 
-def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: bool) -> bool:
-    """Returns whether training changed a buffer."""
+def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: bool) -> set[str]:
+    """Returns the buffers that training changed."""
     expected, results = trial.run_beside(
         partial(_expect, trial, holdings, schedule),
         lambda truth: truth.routing,
@@ -76,7 +76,7 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
         observe = partial(training.on_reference, trial.case.subject, trial.case.mesh.data_shards, schedule)
         replay = replace(replay_of(trial, afterwards, failure), catch_up=observe)
         raise locate_forward(trial, replay, failure) from None
-    return any(each.changed_buffers for each in results)
+    return {name for each in results for name in each.changed_buffers}
 
 
 def _expect(trial: Trial, holdings: Holdings, schedule: Schedule) -> Expectations[Key]:

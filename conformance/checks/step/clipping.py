@@ -1,4 +1,4 @@
-"""Explains a wrong norm of right gradients: the port clips each weight's gradient alone, to see how it counts."""
+"""Explains a wrong norm of right gradients. The port takes the norm of each weight's gradient alone."""
 
 from collections import defaultdict
 
@@ -37,7 +37,7 @@ def explained(trial: Trial, holdings: Holdings, schedule: training.Schedule, fai
         return failure
     # Far more than rounding, and less than any miscount.
     tolerance = 8 * torch.finfo(torch.bfloat16).eps
-    miscounted = defaultdict(list)
+    miscounted: dict[str, list[str]] = defaultdict(list)
     for names, norm in zip(groups.values(), norms, strict=True):
         expected = sum(squares[name] for name in names)
         is_zero_but_for_rounding = expected < torch.finfo(torch.float32).eps * sum(squares.values())

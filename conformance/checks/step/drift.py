@@ -20,9 +20,9 @@ _LEARNING_RATE = 0.05
 _WHEN = "after two optimizer steps"
 
 
-def judge(trial: Trial, holdings: Holdings) -> None:
+def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
     trial.build_port()
-    by_rank = trial.fetch(_train_freely)
+    by_rank = trial.fetch(_train_freely, changed_buffers.difference(holdings.unmapped_state))
     for name, buffer in holdings.reference.named_buffers():
         if name in holdings.pieces and (apart := assemble(by_rank, holdings.pieces[name], buffer)[1]):
             lines = [
@@ -44,9 +44,13 @@ def _has_moved(holdings: Holdings, by_rank: list[dict[str, Tensor | None]], name
     return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)
 
 
-def _train_freely() -> dict[str, Tensor | None]:
+def _train_freely(buffers: set[str]) -> dict[str, Tensor | None]:
     """It takes two steps to move both halves of a LoRA adapter."""
     model, rows = on_rank.built().model, Rows.of_this_rank()
+    for name, buffer in model.named_buffers():
+        # A drawn bias outweighs a router's scores, and would give every replica the same busy experts.
+        if name in buffers and name.endswith("bias"):
+            buffer.detach().zero_()
     optimizer, batches = training.port_optimizer(_LEARNING_RATE), batch_names(rows.subject)[-2:]
     for name in batches:
         optimizer.zero_grad()

@@ -54,7 +54,10 @@ def read_ports():
         kind = load_object(port(name))
         bases = [each.__name__ for each in kind.__mro__]
         twins = [each for base in bases for each in CORRECT_NAMES if each.endswith(f":{base}")]
-        found[name] = Declaration.of(kind.axes, kind.checks, kind.offers), twins[0] if twins else LIBRARY_PORT
+        found[name] = (
+            Declaration.of(kind.axes, kind.checks, kind.offers, kind.leaves_alone),
+            twins[0] if twins else LIBRARY_PORT,
+        )
     return found
 
 

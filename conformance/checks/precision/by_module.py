@@ -1,0 +1,83 @@
+"""Holds a port's bfloat16 run against the reference, which follows it from module to module."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from conformance.checks.precision import norms
+from conformance.checks.precision.activations import Layout
+from conformance.checks.precision.calls import Key, Run, TracedCall
+from conformance.compare.bounds import Expected, distance
+from conformance.compare.verdicts import gradient_failure, misfits
+from conformance.families.reference import build_reference
+from conformance.findings import Failure, Reading, name_ranks
+from conformance.judge.shard_maps import Holdings
+from conformance.judge.trial import Trial
+from conformance.reference.expectations import expect
+from conformance.reference.routing import Routing
+from conformance.worker.tracing import INPUT, Point
+
+# Eight roundings, of half a step each.
+_LEAST_STEPS = 4
+
+
+def judge(trial: Trial, holdings: Holdings, call: TracedCall, layouts: list[Layout], runs: list[Run]) -> None:
+    subject, routing = trial.case.subject, Routing.joined(each.routing for each in runs)
+    given = [layout.assemble(dict(enumerate(each.tensors for each in runs))) for layout in layouts]
+    observe = partial(call.in_lockstep, subject, given)
+    expected = expect(subject, observe, must_be_finite=False, lazily=True, routing=routing).tensors
+
+    def in_bfloat16(key: Key) -> Tensor:
+        with routing.following(torch.bfloat16):
+            return observe(build_reference(subject))[key]
+
+    modules, gradients = dict(holdings.reference.named_modules()), {}
+    for key, tensor in expected.items():
+        if isinstance(key, str):
+            gradients[key] = tensor
+            continue
+        shard, point = key
+        tensor.least_steps = _LEAST_STEPS
+        _require_close(point, tensor, layouts[shard], runs)
+        trial.relies_on(tensor)
+        if point.slot == 0 and "Norm" in type(modules[point.module]).__name__:
+            ranks = layouts[shard].places[point]
+            _require_exact_statistics(
+                point.module, ranks, given[shard][point], tensor, partial(in_bfloat16, key)
+            )
+    gradients = {name: each for name, each in gradients.items() if name not in holdings.frozen_by_the_port}
+    if wrong := misfits([each.gradients for each in runs], holdings.pieces, gradients, "gradients"):
+        raise gradient_failure(wrong, len(gradients), "a step in bfloat16")
+
+
+def _require_close(point: Point, expected: Expected, layout: Layout, runs: list[Run]) -> None:
+    errors = {
+        rank: distance(runs[rank].tensors[point].flatten()[own.local], expected.value.flatten()[own.whole])
+        for rank, own in layout.places[point].items()
+    }
+    if wrong := [rank for rank, error in errors.items() if not expected.allows(error)]:
+        module = (layout.reference.callers[point] if point.slot == INPUT else point.module) or "the model"
+        what = f"the input that it makes for {point.module}" if point.slot == INPUT else "its output"
+        error = max(errors.values())
+        lines = [f"{what} is not the reference's, from the same inputs", expected.describe(error)]
+        raise _failure(module, wrong, lines, [expected.reading(module, error)])
+
+
+def _require_exact_statistics(
+    norm: str, ranks: Iterable[int], found: Tensor, exact: Expected, plain: Callable[[], Tensor]
+) -> None:
+    """`plain` gives what the reference's own norm makes of the same inputs, in bfloat16."""
+    shared = norms.shared_error(found, exact.value)
+    if shared > norms.MOST_SHARED and shared > norms.MOST_SHARED * norms.shared_error(plain(), exact.value):
+        lines = [
+            f"each row of its output is off by a common factor, {shared:.0f} times more than by chance",
+            "the norm may compute its statistics in bfloat16, where the reference uses float32",
+        ]
+        raise _failure(norm, ranks, lines, [])
+
+
+def _failure(module: str, ranks: Iterable[int], lines: list[str], readings: list[Reading]) -> Failure:
+    headline = f"in bfloat16, {module} loses precision, on {name_ranks(ranks)}"
+    return Failure("value", module, ranks, "\n".join([headline, *lines]), readings)
