@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.families.batches import IMAGE_SETS, Batch, make_batch
+from conformance.families.batches import IMAGE_SETS, Batch, image_sets, make_batch
 from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import build_and_map
@@ -23,17 +23,21 @@ _IN_SNAPSHOTS = ("no image", "one image", "two images", "mixed images", "a video
 
 
 def run(trial: Trial) -> dict[str, Any] | None:
-    if not trial.case.subject.sees_images:
+    subject = trial.case.subject
+    if not subject.trains_on_images:
         raise Skip("the family has no vision tower")
     holdings = build_and_map(trial)
-    if not trial.case.subject.variant.merges:  # a planner is the same for every model
+    if subject.packs_patches and not subject.variant.merges:  # a planner is the same for every model
         trial.run_own_check("encoder")
     optional = ("",) if "train_step" in trial.hooks else (_FEATURES, "pixel_values.grad")
     lenient = () if PIXEL_GRADIENTS in trial.offers else ("pixel_values.grad",)
-    for name in IMAGE_SETS:
+    for name in image_sets(subject):
         program = Program(f"the batch with {name}", _train_on_images, (name,), optional, lenient=lenient)
         judge_program(trial, program, holdings)
     if SHARED_TOWER not in trial.offers:
+        return None
+    if not subject.packs_patches:
+        trial.notes.append(f"{SHARED_TOWER} was not judged: patches are counted only in Qwen's packed layout")
         return None
     judge_program(
         trial, Program("large values in the padding", _with_loud_padding, ("two images",)), holdings
@@ -63,7 +67,9 @@ def _train_on_images(model: nn.Module, rows: Rows, name: str) -> dict[str, Tenso
 
     def watch(_: str, output: Any) -> None:
         for kind in ("image_outputs", "video_outputs"):
-            if features := getattr(getattr(output, kind, None), "pooler_output", None):
+            features = getattr(getattr(output, kind, None), "pooler_output", None)
+            # Images of one size come as one tensor.
+            if features := [features] if isinstance(features, Tensor) else features:
                 title = _FEATURES + " of the video" * (kind == "video_outputs" and _FEATURES in seen)
                 seen[title] = torch.cat([whole(rows_of_image) for rows_of_image in features])
         seen.update(rows.results(batch, output))

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.families.image_layouts import draw_images, placeholder_id, tower_config
 from conformance.families.reference import has_experts, reference_config
-from conformance.families.subject import Subject
+from conformance.families.subject import PIXEL_ARGUMENTS, ImageInputs, Subject
 from conformance.families.weights import draw, seeded
 from conformance.importing import load_object
 
@@ -44,6 +45,11 @@ IMAGE_SETS: dict[str, ImageSet] = {
     "one huge image among small ones": (((1, 1), (6, 5), (1, 2)), ((1, 1), (2, 1), (1, 1), (1, 1))),
     "a video and an image": (((3, 3),), ((2, 1),)),
 }
+# Fewer and smaller, since a discovered model may spend many tokens on an image, and none is cut up.
+_DISCOVERED_IMAGE_SETS: dict[str, ImageSet] = {
+    **{name: IMAGE_SETS[name] for name in ("no image", "one image", "two images")},
+    "mixed images": (((1, 2), (3, 2), (1, 1)), (), ((2, 3),)),
+}
 _ON_ODD_SHARDS = {"one image": "no image", "a video and an image": "two images"}
 
 
@@ -62,7 +68,8 @@ class Batch:
 
     @property
     def pixels(self) -> Tensor | None:
-        return self.inputs.get("pixel_values", self.inputs.get("pixel_values_videos"))
+        names = (*PIXEL_ARGUMENTS, "pixel_values_videos")
+        return next((self.inputs[name] for name in names if name in self.inputs), None)
 
     def at_real_positions(self, tensor: Tensor) -> Tensor:
         fits = self.real is not None and tensor.shape[: self.real.ndim] == self.real.shape
@@ -73,7 +80,11 @@ def batch_names(subject: Subject) -> list[str]:
     if subject.family.batch_builder:
         return list(_USERS_BATCHES)
     names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
-    return names + ["mixed images"] * subject.sees_images
+    return names + ["mixed images"] * subject.trains_on_images
+
+
+def image_sets(subject: Subject) -> dict[str, ImageSet]:
+    return _DISCOVERED_IMAGE_SETS if subject.family.images else IMAGE_SETS
 
 
 def make_batch(subject: Subject, name: str, shard: int) -> Batch:
@@ -84,11 +95,14 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
     if name in IMAGE_SETS:
         # Every other data shard goes without a kind of input that the others have.
         name = _ON_ODD_SHARDS.get(name, name) if shard % 2 else name
-        images = IMAGE_SETS[name]
+        images = image_sets(subject)[name]
         # The towers with learned positions take a video's frames with a timestamp between them.
         if "video" in name and hasattr(config.vision_config, "num_position_embeddings"):
             images = (((1, 3),) * 3, *images[1:])
-        inputs = _with_images(subject, config, images, generator)
+        if form := subject.family.images:
+            inputs = _with_discovered_images(subject, form, config, images, generator)
+        else:
+            inputs = _with_packed_patches(subject, config, images, generator)
         inputs = _first_row_as_video(config, inputs, len(images[0])) if "video" in name else inputs
     else:
         inputs = _text(subject, config, name, generator)
@@ -153,7 +167,7 @@ def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) 
     if name == "packed":
         starts = torch.tensor([[3, 11], [1, length - 1], [length // 2, length // 2], [0, 0]])
         positions = positions - (starts[:, None, :] * (positions[..., None] >= starts[:, None, :])).amax(-1)
-        if subject.sees_images:  # for text, time, height and width
+        if subject.packs_patches:  # for text, time, height and width
             positions = positions.repeat(4, 1, 1)
         # With a mask or a cache, transformers lets the documents see one another.
         return {"input_ids": ids, "position_ids": positions, "use_cache": False}
@@ -165,22 +179,49 @@ def _token_ids(config: Any, shape: tuple[int, int], generator: torch.Generator) 
     """No id repeats before all have come, so that the edges of every vocabulary shard are met."""
     ids = torch.randperm(config.get_text_config().vocab_size, generator=generator)
     reserved = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    reserved.append(getattr(tower_config(config), "image_token_id", None))
     ids = ids[~torch.isin(ids, torch.tensor([token for token in reserved if token is not None]))]
     return ids[torch.arange(math.prod(shape)) % len(ids)].view(shape)
 
 
-def _with_images(
-    subject: Subject, config: Any, images: ImageSet, generator: torch.Generator
-) -> dict[str, Any]:
-    """Left-padded rows, with text before, between and after the images."""
-    rows = [[False] * 2 + [flag for h, w in row for flag in [True] * (h * w) + [False]] for row in images]
+def _with_placeholders(
+    subject: Subject, config: Any, tokens: list[list[int]], generator: torch.Generator, tail: int = 0
+) -> tuple[dict[str, Any], Tensor]:
+    """Left-padded rows with text before, between and after images of so many `tokens`, and their mask."""
+    rows = [
+        [False] * 2 + [flag for count in row for flag in [True] * count + [False]] + [False] * tail
+        for row in tokens
+    ]
     length = -(-max(map(len, rows)) // 4) * 4 + subject.variant.odd_lengths
     is_image = torch.tensor([[False] * (length - len(row)) + row for row in rows])
     ids = _token_ids(config, (len(rows), length), generator)
     inputs = {
-        "input_ids": ids.masked_fill(is_image, config.image_token_id),
+        "input_ids": ids.masked_fill(is_image, placeholder_id(config)),
         "attention_mask": torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows]),
     }
+    return inputs, is_image
+
+
+def _with_discovered_images(
+    subject: Subject, form: ImageInputs, config: Any, images: ImageSet, generator: torch.Generator
+) -> dict[str, Any]:
+    sizes = [size for row in images for size in row]
+    if not sizes or tower_config(config) is None:  # an override may take an optional tower away
+        return _text(subject, config, "left-padded", generator)
+    drawn = draw_images(form, config, sizes, generator)
+    counts = iter(drawn.tokens)
+    tokens = [[next(counts) for _ in row] for row in images]
+    # A cached prefix may leave out three tokens, and must hold every image.
+    inputs, is_image = _with_placeholders(subject, config, tokens, generator, tail=2)
+    marks = {form.marker: is_image.long()} if form.marker else {}
+    return {**inputs, form.argument: drawn.pixels.to(getattr(torch, subject.dtype)), **drawn.others, **marks}
+
+
+def _with_packed_patches(
+    subject: Subject, config: Any, images: ImageSet, generator: torch.Generator
+) -> dict[str, Any]:
+    tokens = [[h * w for h, w in row] for row in images]
+    inputs, is_image = _with_placeholders(subject, config, tokens, generator)
     if not is_image.any():
         return inputs
     tower = config.vision_config

@@ -39,7 +39,7 @@ def reference_config(subject: Subject) -> Any:
         values = transformers.PreTrainedConfig.get_config_dict(subject.checkpoint)[0]
         values.pop("model_type")
     else:
-        tower = subject.family.tower if subject.sees_images else ()
+        tower = subject.family.tower if subject.packs_patches else ()
         own = tuple(field for field in subject.variant.fields if field[0] not in _IMPLEMENTATIONS)
         values = _with_fields({}, subject.family.fields + tower + own)
         if tower:
@@ -143,7 +143,7 @@ def _dropout_rate(subject: Subject) -> float:
 
 
 def _auto_class(subject: Subject) -> Any:
-    if subject.sees_images:
+    if subject.packs_patches:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -35,6 +35,22 @@ class Variant:
 BASE = Variant("base", about_sizes=True)
 # A case's own subject, and those with dropout on or in another dtype.
 SUBJECTS_CACHED = 3
+PIXEL_ARGUMENTS = ("pixel_values", "image_pixel_values")
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """How a discovered model takes images: in which of the `image_layouts`, and as which `argument`."""
+
+    layout: str
+    argument: str
+    # The argument that marks the placeholder tokens, if the model has one.
+    marker: str | None = None
+    # For images of a fixed size: a token for each `stride` patches of a side, or as many as a field says.
+    stride: int = 1
+    tokens_field: str | None = None
+    # Some models raise in `generate` once they emit the placeholder token themselves.
+    in_prompts: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Family:
     fields: Fields = ()
     variants: tuple[Variant, ...] = (BASE,)
     groups: tuple[str, ...] = ()
+    # As Qwen's packed patches. A discovered model has `images` instead.
     sees_images: bool = False
     meshes: tuple[str, ...] = ("tp=2", "tp=4")
     full_level_meshes: tuple[str, ...] = ("tp=3",)
@@ -55,6 +72,7 @@ class Family:
     crossed_mesh: str | None = None
     # For a text model that can have a tower: the fields that go with one.
     tower: Fields = ()
+    images: ImageInputs | None = None
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.
@@ -76,7 +94,17 @@ class Subject:
     has_dropout: bool = False
 
     @property
+    def trains_on_images(self) -> bool:
+        return self.packs_patches or self.family.images is not None
+
+    @property
     def sees_images(self) -> bool:
+        """Whether its prompts have images too."""
+        return self.packs_patches or bool(self.family.images and self.family.images.in_prompts)
+
+    @property
+    def packs_patches(self) -> bool:
+        """Whether it takes images and videos as Qwen does, with `image_grid_thw`."""
         return self.family.sees_images or self.variant.sees_images
 
     def has(self, condition: Variant) -> bool:

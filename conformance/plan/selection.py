@@ -52,7 +52,7 @@ def select_cases(selection: Selection) -> list[Case]:
 
 def checks_of(family: Family) -> list[str]:
     absent = set(CHECKS) - {"layout"} if family == EVERY_RULE else set()
-    if not family.sees_images and not family.tower:
+    if not (family.sees_images or family.tower or family.images):
         absent.add("encoder")
     if family.batch_builder:
         absent |= {"generation", "sampling"}

@@ -14,8 +14,9 @@ import transformers
 from conformance.families import usage
 from conformance.families.discovery.config_fields import Values, nested_configs
 from conformance.families.discovery.hard_variants import hard_variants
+from conformance.families.discovery.images import image_inputs, small_tower, takes_pixels
 from conformance.families.discovery.model_types import causal_lm_types
-from conformance.families.discovery.probing import Probe, Unusable, run_forward
+from conformance.families.discovery.probing import Probe, Unusable, run_forward, uses_images
 from conformance.families.discovery.proposals import Proposal
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.discovery.switches import switches
@@ -31,10 +32,17 @@ def discover_family(model_type: str, fields: Fields | None = None) -> Family:
     if model_type not in causal_lm_types():
         raise Skip(f"transformers has no causal language model of type {model_type!r}")
     with _without_side_effects():
-        subject, base = _working_base(model_type, fields)
+        subject, base = _base(model_type, fields)
         return replace(
             subject.family, variants=(BASE, *_variants(subject, base), *_usages(subject, base.model))
         )
+
+
+def _base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
+    subject, probe = _working_base(model_type, fields)
+    if takes_pixels(probe.model) and (seeing := _with_images(subject, shrinks=fields is None)):
+        return seeing
+    return subject, probe
 
 
 def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
@@ -56,6 +64,26 @@ def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Prob
             else:
                 return subject, probe
     raise Skip(f"no small config of {model_type} works: {_describe(errors[-1])}") from errors[-1]
+
+
+def _with_images(subject: Subject, shrinks: bool) -> tuple[Subject, Probe] | None:
+    """None if no batch with images works. The judge then lists the tower's weights as unreached."""
+    family = subject.family
+    try:
+        if shrinks:
+            tower = as_fields(small_tower(transformers.CONFIG_MAPPING[family.name]()))
+            family = replace(family, fields=tuple(dict(family.fields + tower).items()))
+        model = run_forward(replace(subject, family=family)).model
+    except Exception:
+        return None
+    for images in image_inputs(model):
+        seeing = replace(subject, family=replace(family, images=images))
+        with contextlib.suppress(Exception):  # a wrong guess can fail in any way
+            if uses_images(seeing, model):
+                probe = run_forward(seeing)
+                probe.require_backward_and_generation()
+                return seeing, probe
+    return None
 
 
 def _shrunk(model_type: str) -> list[Fields]:

@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from conformance.families.batches import IGNORED
+from conformance.families.batches import IGNORED, make_batch
+from conformance.families.image_layouts import placeholder_id
 from conformance.families.reference import build_reference, reference_config
 from conformance.families.subject import Subject
 from conformance.families.weights import seeded
@@ -28,7 +29,7 @@ class Unusable(Exception):
 class Probe:
     model: Any
     structure: list[Any]
-    inputs: dict[str, Tensor]
+    prompts: dict[str, Any]
     logits: Tensor
     loss: Tensor
 
@@ -41,7 +42,7 @@ class Probe:
         self.loss.backward()
         _require_finite("gradients", [p.grad for p in self.model.parameters() if p.grad is not None])
         generated = self.model.generate(
-            **self.inputs,
+            **self.prompts,
             max_new_tokens=2,
             do_sample=False,
             eos_token_id=None,
@@ -53,13 +54,14 @@ class Probe:
 
 
 def run_forward(subject: Subject) -> Probe:
-    """On a left-padded batch, which breaks the most models."""
+    """On a left-padded batch, which breaks the most models. It has images if the subject takes them."""
     model = _build(subject)
-    length = _LENGTH + subject.variant.odd_lengths
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = torch.randint(vocabulary, (2, length), generator=seeded("probe"))
-    real = torch.arange(length) >= torch.tensor([[0], [length - 3]])
-    inputs = {"input_ids": ids, "attention_mask": real.long()}
+    inputs = prompts = _text(subject, model)
+    if images := subject.family.images:
+        inputs = make_batch(subject, "mixed images", 0).inputs
+        if images.in_prompts:  # random weights may emit any token, and the placeholder is the hardest
+            prompts = {**inputs, "prefix_allowed_tokens_fn": lambda *_: [placeholder_id(model.config)]}
+    ids, real = inputs["input_ids"], inputs["attention_mask"].bool()
     # Batches draw labels from the whole vocabulary, and turn the routers' auxiliary loss on.
     decoder = model.config.get_text_config()
     labels = torch.full_like(ids, decoder.vocab_size - 1).masked_fill(~(real & real.roll(1, 1)), IGNORED)
@@ -67,7 +69,26 @@ def run_forward(subject: Subject) -> Probe:
     output = model(**inputs, labels=labels, **auxiliary)
     logits = output.logits[real].detach()
     _require_finite("logits and loss", [logits, output.loss])
-    return Probe(model, _structure(model), inputs, logits, output.loss)
+    return Probe(model, _structure(model), prompts, logits, output.loss)
+
+
+def uses_images(subject: Subject, model: Any) -> bool:
+    """Whether the logits depend on the pixels. A model may swallow an argument that it doesn't know."""
+    batch = make_batch(subject, "mixed images", 0)
+    if (pixels := batch.pixels) is None:
+        return False
+    pixels.requires_grad_()
+    logits = batch.at_real_positions(model(**batch.inputs).logits)
+    (gradient,) = torch.autograd.grad(logits.square().sum(), pixels, materialize_grads=True)
+    return bool(gradient.isfinite().all() and gradient.flatten(1).any(1).all())
+
+
+def _text(subject: Subject, model: Any) -> dict[str, Any]:
+    length = _LENGTH + subject.variant.odd_lengths
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(vocabulary, (2, length), generator=seeded("probe"))
+    real = torch.arange(length) >= torch.tensor([[0], [length - 3]])
+    return {"input_ids": ids, "attention_mask": real.long()}
 
 
 def _build(subject: Subject) -> Any:

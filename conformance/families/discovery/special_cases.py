@@ -69,5 +69,10 @@ SPECIAL_CASES: dict[str, Values] = {
     # Sizes that must agree with others.
     "longcat_flash": {"head_dim": 4},
     "mamba2": {"head_dim": 16},
+    "phi4_multimodal_audio": {
+        "ext_pw_out_channel": 64,
+        "depthwise_separable_out_channel": 64,
+        "nemo_conv_channels": 16,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }

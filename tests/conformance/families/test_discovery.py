@@ -12,6 +12,7 @@ from conformance.families.discovery import causal_lm_types, discover_family, typ
 from conformance.families.discovery.special_cases import SPECIAL_CASES
 from conformance.families.reference import build_reference, reference_config
 from conformance.families.subject import BASE, Subject, as_fields
+from conformance.families.usage import OF_EVERY_MODEL
 from conformance.findings import Skip
 
 # Dense and MoE with latent attention, linear attention, KV sharing, a nested config, other field names.
@@ -76,7 +77,8 @@ def test_kinds_of_attention_and_a_short_window_are_kept():
 def test_given_fields_are_kept_and_get_their_variants():
     assert discovered("qwen2", SMALL_QWEN2).fields == SMALL_QWEN2
     variants = variants_of("qwen2", SMALL_QWEN2).values()
-    assert {variant.name for variant in variants if not variant.about_sizes} == {
+    assert {variant for variant in variants if variant.about_usage} == set(OF_EVERY_MODEL)
+    assert {variant.name for variant in variants if not variant.about_sizes and not variant.about_usage} == {
         "sequence_length",
         "tie_word_embeddings",
         "pad_token_id",

@@ -1,0 +1,110 @@
+"""A discovered model that has a vision tower is given images."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from conformance.families.batches import batch_names, make_batch
+from conformance.families.discovery import discover_family, family
+from conformance.families.image_layouts import placeholder_id
+from conformance.families.reference import build_reference, reference_config
+from conformance.families.subject import Subject, as_fields
+from conformance.judge.process import JudgeProcess
+from conformance.plan.cases import Case, PortSpec
+from conformance.plan.meshes import parse_mesh
+from conformance.plan.selection import checks_of
+from conformance.reference.reach import unreached_weights
+
+PORTS = Path(__file__).with_name("image_ports.py")
+# Each type's layout, whether its prompts have images, and the weights that still no batch reaches.
+TOWERS = {
+    "fuyu": ("patches", True, ()),
+    "gemma3": ("squares", True, ()),
+    "gemma4": ("pooled patches", True, ()),
+    "gemma4_unified": ("merged patches", True, ()),
+    "got_ocr2": ("squares", True, ()),
+    "phi4_multimodal": ("crops", False, ("model.embed_tokens_extend.audio_embed.*",)),
+}
+
+
+@functools.cache
+def base_of(model_type):
+    """Without the search for variants, which takes most of discovery's time."""
+    with family._without_side_effects():
+        return Subject(family._base(model_type, None)[0].family)
+
+
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_images_reach_the_whole_tower(model_type):
+    subject = base_of(model_type)
+    found = subject.family.images.layout, subject.sees_images, unreached_weights(subject)
+    assert found == TOWERS[model_type]
+    assert batch_names(subject)[-1] == "mixed images"
+    assert "encoder" in checks_of(subject.family)
+
+    ids = make_batch(subject, "mixed images", 0).inputs["input_ids"]
+    is_image = (ids == placeholder_id(reference_config(subject))).int()
+    assert (is_image.diff() == 1).sum(1).tolist() == [3, 0, 1]
+
+
+def test_a_type_whose_causal_lm_leaves_the_tower_out_gets_text():
+    subject = base_of("llama4")
+    assert "mixed images" not in batch_names(subject)
+    assert "encoder" not in checks_of(subject.family)
+
+
+def test_a_tower_that_no_batch_fits_is_left_unreached():
+    # The projector makes a square of tokens, so it gives 4 where 5 are announced, and no stride gives 4.
+    odd = as_fields({"mm_tokens_per_image": 5, "vision_config.image_size": 20})
+    fields = tuple(dict(base_of("gemma3").family.fields + odd).items())
+    with family._without_side_effects():
+        subject = family._base("gemma3", fields)[0]
+    assert subject.family.images is None
+    assert "model.vision_tower.*" in unreached_weights(subject)
+
+
+def test_the_images_follow_an_override_of_their_sizes():
+    sizes = as_fields({"mm_tokens_per_image": 16, "vision_config.image_size": 16})
+    subject = replace(base_of("gemma3"), overrides=sizes)
+    batch = make_batch(subject, "mixed images", 0)
+    assert batch.pixels.shape == (4, 3, 16, 16)
+    assert build_reference(subject)(**batch.inputs).logits.isfinite().all()
+
+
+def test_a_switch_that_only_images_show_is_found():
+    assert "use_bidirectional_attention_vision" in {each.name for each in discover_family("gemma4").variants}
+
+
+@pytest.fixture(scope="module")
+def judge():
+    process = JudgeProcess()
+
+    def outcome(port, check):
+        spec = PortSpec(port, f"{PORTS}:{port}")
+        return process.judge(Case(base_of("gemma3"), spec, parse_mesh("dp=2"), check, timeout=20))
+
+    yield outcome
+    process.close()
+
+
+@pytest.mark.parametrize(
+    ("port", "check", "where"),
+    [
+        ("TowerGivesNan", "forward", "model.vision_tower.post_layernorm"),
+        ("TowerGivesNan", "generation", "model.vision_tower.post_layernorm"),
+        ("TowerIsNotReduced", "backward", "model.vision_tower."),
+        ("TowerIsNotReduced", "encoder", "model.vision_tower."),
+    ],
+)
+def test_a_spoiled_tower_is_caught_and_located_and_its_twin_passes(judge, port, check, where):
+    twin = judge("Replicas", check)
+    assert twin.status == "passed", twin.finding or twin.reason
+    assert not twin.notes
+    finding = judge(port, check).finding
+    assert finding.where.startswith(where), finding.message
+
+
+def test_a_port_that_makes_attention_within_an_image_causal_is_caught(judge):
+    assert judge("LosesTheImageMarks", "forward").finding.kind == "value"
