@@ -14,7 +14,7 @@ _STEPS = 2**23
 # Whole blocks, since a port that fuses q, k and v can't freeze just one of them.
 _FROZEN = re.compile(
     r"\.\d*[02468]\.\w*(attn|attention|mixer|mamba)\w*\.|\.\d*[13579]\.\w*(mlp|moe|ffn|feed_forward)\w*\."
-    r"|(^|\.)(visual|vision_\w+)\."
+    r"|(^|\.)(visual|vision_\w+|embed_vision|image_embed)\."
 )
 
 

@@ -83,7 +83,7 @@ FAULTY = {
         "faulty_state:ForgetsTheOptimizer": ("checkpoint", ANY_WEIGHT),
         "checkpoints:OnlyTheFirstRankGathers": ("checkpoint", "autograd_collectives.py"),
         "checkpoints:TakesTheHeadSizeFromTheShard": ("checkpoint", "layers.0.self_attn.q_proj"),
-        "checkpoints:ExportsThroughHalfPrecision": ("checkpoint", "embed_tokens"),
+        "checkpoints:ExportsThroughHalfPrecision": ("checkpoint", ANY_WEIGHT),
         "checkpoints:ExportsTheWeightsThatItWasBuiltWith": ("checkpoint", "embed_tokens"),
         "checkpoints:ExportsAnotherConfig": ("checkpoint", "config.json"),
         "checkpoints:ExportsWithoutTheHead": ("checkpoint", "lm_head"),
@@ -192,6 +192,7 @@ FAULTY = {
     },
     ("qwen3", "dp=2", "base"): {
         "data_parallel:LosesPositionsOnTheWayToItsLoss": ("backward", "rotary_emb"),
+        "noise:SeedsTheReplicasAlike": ("dropout", "layers.0.self_attn"),
     },
     ("qwen3", "fsdp=2", "base"): {
         "checkpoints:InterleavesFsdpShardsAsForTp": ("checkpoint", "layers.0.mlp.gate_up"),
