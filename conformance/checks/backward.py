@@ -72,7 +72,10 @@ def _require_every_axis_used(
     """A port may leave whole what it can't divide, so `base` decides."""
     idle, subject = idle_axes(trial, holdings, journals), trial.case.subject
     if idle and subject.variant.conditions:
-        with trial.on_subject(replace(subject, variant=subject.family.variants[0])):
+        with trial.on_subject(
+            replace(subject, variant=subject.family.variants[0]),
+            "with ordinary sizes, and splits nothing of this one",
+        ):
             holdings = build_and_map(trial)
             on_base = replace(program, batches=tuple(batch_names(trial.case.subject)[:1]))
             trial.pool.run(on_base.run_on_port)

@@ -10,7 +10,9 @@ from conformance.findings import Refusal
 
 # In float64 copies of the weights: those of the judge and of what the ranks split, and each rank's own.
 # Gradients and momentum add to them. The sums are the library's measured peaks at tp=2.
-_COPIES = {"backward": (13, 2), "step": (18, 3), "checkpoint": (18, 3)}
+_COPIES = dict.fromkeys(("backward", "precision"), (13, 2)) | dict.fromkeys(
+    ("step", "dropout", "checkpoint"), (18, 3)
+)
 _LEAST_COPIES = (6, 2)
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from conformance.compare.bounds import Expected
 from conformance.families.subject import Subject
-from conformance.findings import RankRaised, Skip
+from conformance.findings import RankRaised, Refusal, Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
 from conformance.ports.loading import describe_port
@@ -51,10 +51,15 @@ class Trial:
         return Trial(case, self.pool_for(case), self.pool_for, self.notes)
 
     @contextmanager
-    def on_subject(self, subject: Subject) -> Iterator[None]:
+    def on_subject(self, subject: Subject, how: str) -> Iterator[None]:
+        """`how` says what sets it apart. A port that refuses it may still take the case's own."""
         own, self.case = self.case, replace(self.case, subject=subject)
         try:
             yield
+        except Refusal as refusal:
+            if subject == own.subject:
+                raise
+            raise Skip(f"the port refuses the model {how}: {refusal}") from None
         finally:
             self.case = own
 

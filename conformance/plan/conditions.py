@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from conformance.families.subject import Family, Variant
-from conformance.families.usage import BATCHED_EXPERTS, LOADED
+from conformance.families.usage import BATCHED_EXPERTS, CHECKPOINTED, LOADED
 from conformance.plan.meshes import Mesh
 from conformance.text import find_name
 
@@ -33,7 +33,7 @@ def troubles(condition: Variant, axis: str, mesh: Mesh) -> bool:
     if condition.only_under_pp:
         return axis == "pp"
     if condition.about_usage:
-        return True
+        return condition != BATCHED_EXPERTS or axis in ("tp", "ep")
     if axis == "tp":
         return condition.name != _TWO_KEY_HEADS or mesh.size("tp") > 2
     return re.search(_TROUBLES[axis], condition.name) is not None
@@ -100,6 +100,10 @@ def named_models(family: Family) -> dict[str, Variant]:
     if deep := [each for each in conditions if each.only_under_pp]:
         models[DEEP] = _filled(deep, models.get(f"{SIZES}1", []))
     models[USAGE] = _filled([], (each for each in family.variants if each.about_usage))
+    # With no frozen weight, which could hide a fault in that weight's gradient.
+    models[f"{USAGE}2"] = [
+        each for each in family.variants if each in (LOADED, CHECKPOINTED, BATCHED_EXPERTS)
+    ]
     return {name: merged(family, own, name) for name, own in models.items() if len(own) > 1}
 
 
@@ -108,10 +112,7 @@ def shape_conditions(family: Family) -> list[Variant]:
 
 
 def usage_models(family: Family) -> list[Variant]:
-    """The second is loaded and has no frozen weight, which could hide a fault in that weight's gradient."""
-    second = [each for each in (LOADED, BATCHED_EXPERTS) if each in family.variants]
-    models = [named_models(family).get(USAGE), merged(family, second) if second else None]
-    return [model for model in models if model]
+    return [model for name, model in named_models(family).items() if name.startswith(USAGE)]
 
 
 def find_variant(family: Family, typed: str) -> Variant | None:

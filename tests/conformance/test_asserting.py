@@ -20,7 +20,7 @@ class TwoHeads(nn.Module):
 
 
 def points(index, generator):
-    return {"points": torch.randn(6 + index, 3, generator=generator)}
+    return {"points": torch.randn(9 + index, 3, generator=generator)}
 
 
 def tiny_gpt2():
@@ -54,7 +54,10 @@ def test_a_right_port_of_any_module_passes(dtype):
         "forward",
         "backward",
         "step",
+        "dropout",
+        "precision",
     ]
+    assert any("running statistics differ" in note for case in cases for note in case["notes"])
 
 
 def test_a_fault_in_any_output_is_located():

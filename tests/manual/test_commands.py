@@ -91,7 +91,9 @@ def cases_of(arguments):
         return read_settings(Request(typed, ROOT, []), judge).cases()
 
 
-@pytest.mark.parametrize("page", ["plugin", "cells", "checks", "findings", "report", "layout-check"])
+@pytest.mark.parametrize(
+    "page", ["plugin", "cells", "checks", "training-checks", "findings", "report", "layout-check"]
+)
 def test_the_judges_commands_have_cases(page):
     lines = re.findall(r"^pytest (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
     assert lines

@@ -17,7 +17,7 @@ from conformance.ports.declaration import EITHER_SEEDING
 from conformance.reference.expectations import exact_reference, remembered
 from conformance.reference.precision import at_least_float32
 from conformance.reference.routing import Routing
-from conformance.worker.masks import MaskRecorder
+from conformance.worker.masks import LEAST_ELEMENTS, MaskRecorder
 from conformance.worker.rows import Rows
 
 # By whether the ranks share a seed.
@@ -27,20 +27,21 @@ _DIRECTIONS = (-1.0, 0.25)
 
 
 def run(trial: Trial) -> None:
-    with trial.on_subject(subject := at_least_float32(trial.case.subject)):
+    with trial.on_subject(subject := at_least_float32(trial.case.subject), "in float32"):
         noisy = replace(subject, has_dropout=True)
         shapes, routes = remembered(subject, "dropout", partial(_masks_of_reference, noisy))
         if not shapes:
-            raise Skip("the model has no dropout")
+            raise Skip(f"the model has no dropout, or none on {LEAST_ELEMENTS} values at once")
         holdings = shard_map(trial)
-        with trial.on_subject(noisy), trial.unless_declined(EITHER_SEEDING, "dropout"):
+        with trial.on_subject(noisy, "with dropout"), trial.unless_declined(EITHER_SEEDING, "dropout"):
             wrong = {
                 seeding: failure
                 for shares_a_seed, seeding in _SEEDINGS.items()
                 if (failure := _failure(trial, holdings, shares_a_seed, shapes, routes))
             }
             if len(wrong) == len(_SEEDINGS) or (wrong and EITHER_SEEDING in trial.offers):
-                with trial.on_subject(subject):  # a fault that needs no dropout is easier to follow without
+                # A fault that needs no dropout is easier to follow without.
+                with trial.on_subject(subject, "without dropout"):
                     trial.build_port()
                     judge_program(trial, Program("a step", train, (passes.batch_name(subject),)), holdings)
                 raise _joined(wrong)

@@ -31,7 +31,7 @@ def run(trial: Trial) -> None:
     call = TracedCall(batch, trains="train_step" not in trial.hooks)
     if not call.trains:
         trial.notes.append("the port has its own train_step, so its gradients were not judged in bfloat16")
-    with trial.on_subject(wide := at_least_float32(subject)):
+    with trial.on_subject(wide := at_least_float32(subject), "in float32"):
         holdings = build_and_map(trial)
         title = "positions in the thousands" if batch == "far" else f"the {batch} batch"
         judge_program(trial, Program(title, without_gradients, (batch,), rounds_tables=True))
@@ -45,7 +45,7 @@ def run(trial: Trial) -> None:
         raise Skip("none of the port's activations could be matched with the reference's")
     if any(layout.is_sparse for layout in layouts):
         trial.notes.append("few of the port's modules are the reference's, so bfloat16 had wide bounds")
-    with trial.on_subject(narrow := replace(subject, dtype="bfloat16")):
+    with trial.on_subject(narrow := replace(subject, dtype="bfloat16"), "in bfloat16"):
         if problem := remembered(narrow, ("problem", batch), partial(_problem_of_reference, narrow, batch)):
             raise Skip(f"the reference doesn't run in bfloat16: {problem}")
         trial.build_port()

@@ -25,6 +25,12 @@ def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
     by_rank = trial.fetch(_train_freely, changed_buffers.difference(holdings.unmapped_state))
     for name, buffer in holdings.reference.named_buffers():
         if name in holdings.pieces and (apart := assemble(by_rank, holdings.pieces[name], buffer)[1]):
+            # torch's batch norms keep their own on each replica by design, and training never reads them.
+            if name.endswith((".running_mean", ".running_var")):
+                trial.notes.append(
+                    "the replicas' running statistics differ, and so will their outputs in eval mode"
+                )
+                continue
             lines = [
                 f"replicas of the buffer {name} differ on {name_ranks(apart)}, {_WHEN}",
                 "each rank may have changed it by its own rows or tokens alone",

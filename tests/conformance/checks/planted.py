@@ -173,7 +173,7 @@ FAULTY = {
     ("qwen2_moe", "tp=2", "usage"): {
         "as_users_get_it:LeavesTheCountOfExperts": ("backward", "layers.0.mlp.experts", "grouped_mm"),
     },
-    ("qwen2_moe", "tp=2", "from_pretrained+batched_mm"): {
+    ("qwen2_moe", "tp=2", "usage2"): {
         "as_users_get_it:DoesNotSayThatSlotsAreMarked": ("backward", "layers.0.mlp.experts", "batched_mm"),
     },
     ("qwen3", "pp=2", "base"): {

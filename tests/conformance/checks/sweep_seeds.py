@@ -1,64 +1,92 @@
-"""Counts false alarms: every correct port in fixtures/ports, over many seeds. Too slow for the test suite.
+"""Counts false alarms: correct ports on cells drawn from the default plan, over many seeds and all dtypes.
 
-Run it as `python -m tests.conformance.checks.sweep_seeds [DTYPE=FIRST-LAST ...]`; with no argument, it runs
-all of `SEEDS`. Each seed takes another variant, the same in a part of the sweep as in the whole.
-`--check NAME`, once for each, narrows it to some checks.
+Too slow for the test suite. Run it as `python -m tests.conformance.checks.sweep_seeds`. A draw is a model,
+a seed, a dtype and a check. It is judged on each mesh and port of its block, which share its reference.
 """
 
 import argparse
+import contextlib
+import itertools
+import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-import conformance
 from conformance.families.catalogue import FAMILIES
+from conformance.judge.process import JudgeProcess
+from conformance.plan.meshes import parse_mesh
+from conformance.plan.narrowing import Narrower
+from conformance.ports.built_in import BUILT_IN, LIBRARY_PORT
 from tests.conformance.checks.planted import CORRECT
-from tests.running import port
+from tests.conformance.checks.test_planted_faults import default_plan, selection_of, spec_of
 
-SEEDS = {"float64": range(20), "float32": range(5), "bfloat16": range(5)}
-FIRST_VARIANT = {"bfloat16": 1, "float32": 6, "float64": 11}
-
-
-def statuses(name, family, mesh, dtype, seed, checks):
-    variants = [variant.name for variant in FAMILIES[family].variants]
-    first = (FIRST_VARIANT[dtype] + seed) % len(variants)
-    for variant in variants[first:] + variants[:first]:
-        try:
-            cases = conformance.assert_conforms(
-                port(name), family, mesh=mesh, checks=checks, variants=variant, dtype=dtype, seed=seed
-            )
-        except AssertionError as error:
-            if "the first was refused" not in str(error):
-                print(error, flush=True)
-                return ["failed"]
-        else:
-            return [case["status"] for case in cases if case["check"] != "checkpoint" or not case["reason"]]
-    print(f"{name} refuses every variant", flush=True)
-    return ["failed"]
+DTYPES = ("float64", "float32", "bfloat16")
+# Those whose verdicts depend on bounds or on chance.
+CHECKS = ("forward", "backward", "generation", "sampling", "step", "dropout", "precision")
+DRAWS_IN_A_BLOCK = 6
+# More would not stay warm.
+PORTS_IN_A_BLOCK = 5
 
 
-def parse(part):
-    dtype, _, seeds = part.partition("=")
-    first, _, last = seeds.partition("-")
-    return dtype, range(int(first), int(last or first) + 1)
+def block(number, checks):
+    """Every other block is of a family that has ports in fixtures/ports."""
+    draw = random.Random(number)
+    name = draw.choice(
+        [family for (family, _), names in CORRECT.items() for _ in names] if number % 2 else list(FAMILIES)
+    )
+    planned = default_plan(name, BUILT_IN[LIBRARY_PORT].declared).values()
+    models = list(dict.fromkeys(case.subject.variant for case in planned))
+    meshes = list(dict.fromkeys(case.mesh for case in planned))
+    places = [(spec_of(LIBRARY_PORT), mesh) for mesh in meshes if mesh.world_size == 2 or draw.random() < 0.1]
+    others = [
+        (spec_of(port), parse_mesh(mesh))
+        for (family, mesh), ports in CORRECT.items()
+        if family == name
+        for port in ports
+    ]
+    if number % 2:
+        places = draw.sample(others, min(PORTS_IN_A_BLOCK, len(others)))
+    for turn in range(DRAWS_IN_A_BLOCK):
+        selection = replace(
+            selection_of(name, None), seed=draw.randrange(1, 2**31), dtype=DTYPES[turn % 3], timeout=60
+        )
+        model, check = draw.choice(models), draw.choice(checks)
+        yield from (selection.case(FAMILIES[name], model, port, mesh, check) for port, mesh in places)
 
 
-def main(plan, checks):
-    total = Counter()
-    for dtype, seeds in plan:
-        for seed in seeds:
-            counts = Counter()
-            for (family, mesh), names in CORRECT.items():
-                for name in names:
-                    counts.update(statuses(name, family, mesh, dtype, seed, checks))
-            print(f"{dtype}, seed {seed}: {dict(counts)}", flush=True)
-            total += counts
-    print(f"in all: {dict(total)}")
-    return total["failed"] > 0
+def judge_blocks(numbers, checks, counts, wanted):
+    with contextlib.closing(JudgeProcess()) as judge:
+        narrower = Narrower(judge.judge, is_known=lambda case, where: False)
+        for case in (case for number in numbers for case in block(number, checks)):
+            if counts["all"]["passed"] >= wanted:
+                return
+            outcome = list(narrower.results(case))[-1].explained
+            for key in ("all", case.subject.dtype, case.check):
+                counts[key][outcome.status] += 1
+            if outcome.finding:
+                print(
+                    f"{case.id}, {case.subject.dtype}, seed {case.subject.seed}\n{outcome.finding.message}\n",
+                    flush=True,
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cells", type=int, default=2000, help="how many must have passed")
+    parser.add_argument("--first-block", type=int, default=0, help="another gives other draws")
+    parser.add_argument("--check", action="append", choices=CHECKS)
+    parser.add_argument("--workers", type=int, default=2)
+    arguments = parser.parse_args()
+    numbers, counts = itertools.count(arguments.first_block), defaultdict(Counter)
+    with ThreadPoolExecutor(arguments.workers) as threads:
+        work = (numbers, arguments.check or CHECKS, counts, arguments.cells)
+        for each in [threads.submit(judge_blocks, *work) for _ in range(arguments.workers)]:
+            each.result()
+    for key, statuses in sorted(counts.items()):
+        print(f"{key}: {dict(statuses)}")
+    return counts["all"]["failed"] > 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", type=parse)
-    parser.add_argument("--check", action="append", default=[])
-    arguments = parser.parse_args()
-    sys.exit(main(arguments.parts or SEEDS.items(), arguments.check))
+    sys.exit(main())

@@ -182,6 +182,33 @@ def test_findings_name_the_likely_cause(bench, name, words):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        (
+            "faulty_state:LeavesTheHeadNormsOutOfTheNorm",
+            r"left out of the norm: (\S+[qk]_norm.weight(, |$)){4}",
+        ),
+        ("faulty_state:ClipsReplicasOnEveryRank", r"counted 2 times: \S+norm.weight"),
+        ("faulty_state:ClipsByTheLocalNorm", r"only a part is counted: model.embed_tokens.weight"),
+        ("faulty_state:ClipsAllButOneWeight", "1 of 25 parameters are wrong, after one optimizer step"),
+        ("faulty_state:ForgetsAdamsStepCount", "the loaded step count is 0, not 2"),
+        (
+            "checkpoints:ExportsKeysAsValuesInHalfPrecision",
+            "^the exported folder is wrong: \\S+1.self_attn.v_proj",
+        ),
+        ("checkpoints:ExportsOneShard", r"has shape \(40, 64\), not \(80, 64\)"),
+        ("noise:GivesAllHeadsOneSeed", "drop the same elements of different values"),
+        ("noise:SeedsResidualMasksApart", "they have the same values, and draw different masks"),
+        ("noise:RecomputesWithNewMasks", "draws a new dropout mask"),
+        ("low_precision:NormsInTheModelsDtype", "off by a common factor"),
+        ("as_users_get_it:ReturnsTheModelUntouched", r'declare leaves_alone=\["tp"\]'),
+    ],
+)
+def test_findings_of_real_training_say_what_is_wrong(bench, name, words):
+    assert re.search(words, message_of(bench, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
         ("OnlyTheFirstRankGathers", "while exporting"),
         ("JoinsShardsInReverse", "after tp=1 loaded what tp=2 saved"),
         ("DropsTheMomentumOnAnotherMesh", "the optimizer's state"),

@@ -8,7 +8,7 @@ from tests.models import small_model
 from tests.running import ROOT, run_pytest
 
 ON_EVERY_MESH = {"inventory", "forward", "backward", "step", "checkpoint", "generation", "sampling"}
-CHECKS = ON_EVERY_MESH | {"layout", "encoder"}
+CHECKS = ON_EVERY_MESH | {"layout", "encoder", "dropout", "precision"}
 
 
 def assert_all_passed(run):
@@ -29,7 +29,8 @@ def test_the_gate_has_every_family_and_every_axis():
         assert {family for family, *_, own, _ in cases if own == mesh} >= set(FAMILIES)
     assert checks_on("tp=2") == CHECKS
     for mesh in ("pp=2", "dp=2", "fsdp=2", "cp=2", "tp=2,sp=1", "fsdp=2,ep=2", "cp=2,encoder_cp=2"):
-        assert checks_on(mesh) >= {"inventory", "forward", "backward", "step", "generation"}
+        assert checks_on(mesh) >= {"inventory", "forward", "backward", "step", "generation", "dropout"}
+        assert "precision" in checks_on(mesh) or mesh == "dp=2"
     assert all("checkpoint" in checks_on(mesh) for mesh in ("pp=2", "fsdp=2", "fsdp=2,ep=2"))
     assert all("sampling" in checks_on(mesh) for mesh in ("pp=2", "cp=2"))
     assert all(

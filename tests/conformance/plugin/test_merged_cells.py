@@ -24,6 +24,7 @@ def picky(model, mesh):
     return model
 
 
+@conformance.declare(leaves_alone=["tp"])
 def spoilt_by_inference(model, mesh):
     def spoil(module, args, logits):
         module.has_inferred = getattr(module, "has_inferred", False) or not logits.requires_grad
