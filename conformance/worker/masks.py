@@ -48,11 +48,13 @@ class MaskRecorder(TorchDispatchMode):
         self._random: dict[int, tuple[Tensor, int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented  # a DTensor comes back here as its local tensor
-        op, kwargs = func.overloadpacket, kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper, such as a DTensor, comes back here as its local tensor
+        if any(kind is not Tensor for kind in types):  # the fakes on which DTensor tries an op
+            return func(*args, **kwargs or {})
+        op = func.overloadpacket
         source = self._source_of(op, args) if self._random else None
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs or {})
         if op is _aten.native_dropout and (number := self._note_draw(result[1])) is not None:
             self._note_masking(number, result[1], args[0])
         elif op in _DRAWING:
@@ -79,7 +81,7 @@ class MaskRecorder(TorchDispatchMode):
 
     def _note_draw(self, values: Tensor) -> int | None:
         """Returns its number, if it is of the forward pass."""
-        if values.numel() < LEAST_ELEMENTS:
+        if type(values) is not Tensor or values.numel() < LEAST_ELEMENTS:
             return None
         is_forward = running_node() is None
         draws = self.masks.drawn if is_forward else self.masks.redrawn

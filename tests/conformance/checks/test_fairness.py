@@ -124,9 +124,9 @@ def test_a_refused_dtype_refuses_no_other_check(folder):
 
 
 def test_an_update_is_allowed_one_rounding_of_the_stored_weight(folder):
-    """Bloom runs only in float32, where a norm's weight moves by little more than that."""
+    """Bloom runs only in float32. At this seed, one element of a norm's weight is rounded the other way."""
     run = run_pytest(
-        "--hp-family bloom --hp-variant base --hp-mesh tp=2 --hp-check step",
+        "--hp-family bloom --hp-variant base --hp-mesh tp=2 --hp-check step --hp-seed 8",
         "--hp-port=ports.py:SplitsBloomsHeads",
         cwd=folder,
     )

@@ -231,7 +231,7 @@ def test_correct_ports_that_are_nobodys_twin_pass(bench, family, mesh):
     for name in (name for name in CORRECT[family, mesh] if name not in twins):
         selection = selection_of(family, spec := spec_of(name))
         base = find_variant(FAMILIES[family], "base")
-        for check in ("backward", "step"):
+        for check in ("backward", "step", "dropout", "precision"):
             require_a_pass(
                 bench.verdict(selection.case(FAMILIES[family], base, spec, parse_mesh(mesh), check))
             )
