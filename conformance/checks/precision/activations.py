@@ -31,7 +31,7 @@ class Layout:
         return 4 * len(self.places) < len(self.reference.tensors)
 
     def assemble(self, by_rank: ByRank) -> dict[Point, Tensor]:
-        """From another run. An expert may get another number of rows there, and is then left out."""
+        """From another run. A piece that has another shape there is left out."""
         wholes = {}
         for point, places in self.places.items():
             if all(

@@ -35,7 +35,10 @@ class TracedCall:
         model = exact_reference(subject)
         traces = [Trace(own_names(model), gradients=False) for _ in range(shards)]
         for shard, trace in enumerate(traces):
-            self._call(trace, model, Rows(subject, shard, shards), with_gradients=False)
+            with (routing := Routing()).recording():
+                self._call(trace, model, Rows(subject, shard, shards), with_gradients=False)
+            if routing.choices:
+                _leave_out_routed_rows(trace, routing)
         return traces
 
     def trace_port(self) -> dict[Point, Tensor]:
@@ -75,6 +78,17 @@ class TracedCall:
                 rows.train(model, {self.batch: batch})
             else:
                 model.train(self.trains)(**batch.inputs)
+
+
+def _leave_out_routed_rows(trace: Trace, routing: Routing) -> None:
+    """In bfloat16 a router breaks ties otherwise, and then an expert's call has other tokens."""
+    token_counts = {len(scores) for calls in routing.choices.values() for scores, _ in calls}
+    called_again = {point.module for point in trace.tensors if point.call > 1}
+    trace.tensors = {
+        point: tensor
+        for point, tensor in trace.tensors.items()
+        if tensor.ndim > 2 or (tensor.shape[:1].numel() in token_counts and point.module not in called_again)
+    }
 
 
 class _Lockstep(Trace):

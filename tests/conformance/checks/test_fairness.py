@@ -131,3 +131,9 @@ def test_an_update_is_allowed_one_rounding_of_the_stored_weight(folder):
         cwd=folder,
     )
     assert run.only()["status"] == "passed", run.output
+
+
+def test_experts_that_get_other_tokens_in_bfloat16_are_no_fault():
+    selection = "--hp-variant sizes3 --hp-mesh fsdp=2,ep=2 --hp-check precision --hp-seed 862410140"
+    run = run_pytest(f"--hp-family qwen3_vl_moe {selection} --hp-dtype float32")
+    assert run.only()["status"] == "passed", run.output
