@@ -74,7 +74,7 @@ def _require_every_axis_used(
     if idle and subject.variant.conditions:
         with trial.on_subject(
             replace(subject, variant=subject.family.variants[0]),
-            "with ordinary sizes, and splits nothing of this one",
+            "base, after it has split nothing of this one",
         ):
             holdings = build_and_map(trial)
             on_base = replace(program, batches=tuple(batch_names(trial.case.subject)[:1]))

@@ -23,7 +23,7 @@ def judge(trial: Trial) -> None:
         for shard in range(trial.case.mesh.data_shards)
     ]
     if len(truths := [truth for truth in found if truth]) < len(found):
-        trial.notes.append("the reference has no sound beam search, so the port's was not judged")
+        trial.notes.append("the reference's own beam search fails or is wrong, so the port's was not judged")
         return
     everywhere = trial.fetch(decoding.decode_on_port, "generate", [truth.arguments for truth in truths])
     for shard, truth in enumerate(truths):

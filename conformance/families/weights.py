@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 _STEPS = 2**23
 # Whole blocks, since a port that fuses q, k and v can't freeze just one of them.
 _FROZEN = re.compile(
-    r"\.\d*[02468]\.\w*(attn|attention|mixer|mamba)\w*\.|\.\d*[13579]\.\w*(mlp|moe|ffn|feed_forward)\w*\."
+    r"\.\d*[02468]\.\w*(attn|attention|mixer|mamba)\w*\.|\.\d*[13579]\.\w*(mlp|moe|ffn|feed_forward|norm)\w*\."
     r"|(^|\.)(visual|vision_\w+|embed_vision|image_embed)\."
 )
 
@@ -61,8 +61,9 @@ def randomise(model: nn.Module, seed: int) -> None:
 
 
 def freeze_some(model: Any) -> None:
-    """The embedding, a vision tower, the attention of even layers and the MLP of odd ones."""
-    model.get_input_embeddings().requires_grad_(False)
+    """The embedding, the head, a vision tower, the attention of even layers, and the rest of odd ones."""
+    for module in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        module.requires_grad_(False)
     for name, parameter in model.named_parameters():
         if _FROZEN.search(name):
             parameter.requires_grad_(False)
@@ -84,17 +85,27 @@ def buffers_kept(model: nn.Module) -> Iterator[set[str]]:
     buffers = {name: each for name, each in model.named_buffers() if not each.is_meta}
     before = {name: _local(buffer).clone() for name, buffer in buffers.items()}
     changed: set[str] = set()
-    yield changed
-    now = dict(model.named_buffers())
-    for name, buffer in buffers.items():
-        if not _local(buffer).equal(before[name]):
-            _local(buffer).data.copy_(before[name])
-            changed.add(name)
-        # A rotary table that was replaced must stay, since its module remembers the length that it is for.
-        if now.get(name, buffer) is not buffer and name in model.state_dict(keep_vars=True):
-            owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, buffer)
-            changed.add(name)
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in buffers}
+
+    def restore(*_: Any) -> None:
+        for name, buffer in buffers.items():
+            if not _local(buffer).equal(before[name]):
+                _local(buffer).data.copy_(before[name])
+                changed.add(name)
+            owner, leaf = owners[name], name.rpartition(".")[2]
+            # A new rotary table must stay, since its module remembers the length that it is for.
+            if getattr(owner, leaf, buffer) is not buffer and is_persistent(owner, leaf):
+                setattr(owner, leaf, buffer)
+                changed.add(name)
+
+    with model.register_forward_pre_hook(restore):
+        yield changed
+    restore()
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """A port's `state_dict` would say so too, but may gather, or name tensors in its own way."""
+    return buffer not in module._non_persistent_buffers_set
 
 
 def _local(tensor: Tensor) -> Tensor:

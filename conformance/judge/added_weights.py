@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from conformance.compare.copies import are_equal
 from conformance.families.reference import build_reference
@@ -18,16 +18,19 @@ from conformance.text import some_of
 from conformance.worker import local_state, on_rank
 
 ByRank = Sequence[Mapping[str, Tensor | None]]
+_AT_THE_START = "as soon as the port is built"
+
+
+class NoisyReplicas(Failure):
+    """Replicas that have parted in a port with dropout of its own. It may need one seed on all ranks."""
 
 
 def judge_start(trial: Trial, holdings: Holdings) -> None:
     if not holdings.added:
         return
     values = [{name: local.values for name, local in own.items()} for own in holdings.by_rank]
-    require_equal_replicas(trial, holdings, holdings.added, values, "as soon as the port is built")
-    trial.notes.append(
-        f"of the weights that the port adds, only replicas were compared: {some_of(holdings.added)}"
-    )
+    require_equal_replicas(trial, holdings, holdings.added, values, _AT_THE_START)
+    trial.notes.append(f"the port adds weights, for which there is no reference: {some_of(holdings.added)}")
     if frozen := holdings.frozen_by_the_port:
         trial.notes.append(
             f"the port freezes these, so no gradient of them was judged: {some_of(sorted(frozen))}"
@@ -53,7 +56,14 @@ def require_equal_replicas(
                 trial, holdings, name, first, second
             ):
                 message = f"replicas of {name}, which the port adds, differ on ranks {first} and {second}"
-                raise Failure("value", name, [first, second], f"{message}\n{when}")
+                is_noisy = when != _AT_THE_START and any(trial.pool.run(_has_live_dropout))
+                raise (NoisyReplicas if is_noisy else Failure)(
+                    "value", name, [first, second], f"{message}\n{when}"
+                )
+
+
+def _has_live_dropout() -> bool:
+    return any(isinstance(each, nn.Dropout) and each.p for each in on_rank.built().model.modules())
 
 
 def _is_switched_off(holdings: Holdings, name: str) -> bool:

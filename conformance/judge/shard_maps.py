@@ -107,8 +107,21 @@ def _holdings(trial: Trial, numbers: list[dict[str, Tensor]]) -> Holdings:
     for name, ranks in on_meta.items():
         raise Failure("structure", name, ranks, f"{name} is left on the meta device, on {name_ranks(ranks)}")
     for name, weight in weights.items():
+        pieces[name] = _without_spare_copies(pieces[name], by_rank)
         _require_held(name, weight, pieces[name], range(len(by_rank)))
     return Holdings(reference, by_rank, pieces)
+
+
+def _without_spare_copies(pieces: list[Piece], by_rank: list[dict[str, LocalTensor]]) -> list[Piece]:
+    """PEFT's `modules_to_save` trains a copy of a weight, and keeps the original frozen beside it."""
+    learning = [each for each in pieces if by_rank[each.rank][each.local_name].is_trainable]
+
+    def is_spare(piece: Piece) -> bool:
+        return not by_rank[piece.rank][piece.local_name].is_trainable and any(
+            each.rank == piece.rank and each.reference_index.equal(piece.reference_index) for each in learning
+        )
+
+    return [piece for piece in pieces if not is_spare(piece)]
 
 
 def _require_held(name: str, weight: Tensor, pieces: list[Piece], ranks: range) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from conformance.compare.bounds import Expected
 from conformance.families.subject import Subject
-from conformance.findings import RankRaised, Refusal, Skip
+from conformance.findings import Failure, RankRaised, Refusal, Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
 from conformance.ports.loading import describe_port
@@ -68,8 +68,12 @@ class Trial:
         """A port may raise NotImplementedError in the block, unless it has declared that `offer`."""
         try:
             yield
-        except RankRaised as failure:
-            if offer in self.offers or NotImplementedError.__name__ not in failure.error_types:
+        except Failure as failure:
+            if offer in self.offers:
+                raise
+            if not isinstance(failure, RankRaised) or NotImplementedError.__name__ not in failure.error_types:
+                way_out = f"a port that has no {what} may raise NotImplementedError for it"
+                failure.finding = replace(failure.finding, message=f"{failure.finding.message}\n{way_out}")
                 raise
             self.notes.append(f"the port has no {what}")
             self.build_port()  # the error has ended its ranks

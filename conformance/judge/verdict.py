@@ -4,14 +4,17 @@ import importlib
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from conformance.families.memory import machine_memory, require_memory
 from conformance.families.size import weights_within
 from conformance.families.subject import EVERY_RULE
 from conformance.families.usage import FLOAT32
 from conformance.findings import THE_REFERENCE, Failure, Finding, Outcome, RankRaised, Refusal, Skip
+from conformance.judge.added_weights import NoisyReplicas
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case, PortSpec
+from conformance.ports.declaration import EITHER_SEEDING
 from conformance.ranks import own_time
 from conformance.ranks.cluster import Cluster
 from conformance.ranks.launcher import Launcher
@@ -99,7 +102,7 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
         trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
         _require_shared_files(trial)
         check = importlib.import_module(f"conformance.checks.{case.check}")
-        facts = check.run(trial)
+        facts = _under_a_seeding_that_suits(trial, check.run)
         trial.require_telling_bounds()
         # A fault may lie in a port's first call, so on other models each check has a port of its own.
         if subject.variant.merges and getattr(check, "LEAVES_THE_PORT_UNCHANGED", False):
@@ -112,6 +115,17 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
     return Outcome(
         "passed", facts=facts, notes=list(dict.fromkeys(trial.notes)), unreached=trial.unreached
     ), False
+
+
+def _under_a_seeding_that_suits(trial: Trial, check: Callable[[Trial], Any]) -> Any:
+    try:
+        return check(trial)
+    except NoisyReplicas:
+        if EITHER_SEEDING in trial.offers:
+            raise
+    trial.case = replace(trial.case, shares_a_seed=True)
+    trial.notes.append("the dropout that the port adds is right only with one seed on all ranks")
+    return check(trial)
 
 
 def _outcome_of(error: Exception) -> Outcome:

@@ -35,6 +35,8 @@ class Case:
     beside_backward: bool = field(default=False, compare=False)
     # Another cell runs the port's own step, own loop and further modes, which this model would not change.
     is_brief: bool = False
+    # All ranks start from one seed. Otherwise each has its own, as under torchrun.
+    shares_a_seed: bool = False
 
     def with_variant(self, variant: Variant) -> "Case":
         """A text model gets its tower wherever one is needed."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from conformance.compare.shard_map import Numbering
 from conformance.families.reference import build_reference
-from conformance.families.weights import weights_of
+from conformance.families.weights import is_persistent, weights_of
 from conformance.plan.cases import Case
 from conformance.ports.contract import hooks_of
 from conformance.ports.loading import load_port
@@ -79,11 +79,11 @@ def take_gradients() -> dict[str, Tensor | None]:
 
 
 def _transient_buffers(model: nn.Module) -> set[str]:
-    """A port's `state_dict` would say so too, but may gather, or name tensors in its own way."""
     return {
         f"{owner}.{name}".lstrip(".")
         for owner, module in model.named_modules(remove_duplicate=False)
-        for name in module._non_persistent_buffers_set
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        if not is_persistent(module, name)
     }
 
 

@@ -1,6 +1,6 @@
 """Sees the dropout masks that a model draws, and what it applies them to, below all of its modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.ranks import current_module
+from conformance.ranks.current_module import Place
 from conformance.worker.module_watch import running_node
 from conformance.worker.tensors import plain_copy, tensors_in
 
@@ -33,17 +34,22 @@ class Masking(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """`redrawn` are the draws of the backward pass, which only recomputation makes."""
+    """`redrawn` are the draws of the backward pass, which only recomputation makes.
+
+    `places` are the modules that draw a mask of any size. In `hiding_places`, a fused kernel does so unseen.
+    """
 
     drawn: list[Draw]
     redrawn: list[Draw]
     applied: list[Masking]
+    places: set[str]
+    hiding_places: set[str]
 
 
 class MaskRecorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[], Place] = current_module.current) -> None:
         super().__init__()
-        self.masks = Masks([], [], [])
+        self.masks, self._place = Masks([], [], [], set(), set()), place
         # By id, the tensors that are made from a draw alone. They are kept, so that no id comes again.
         self._random: dict[int, tuple[Tensor, int]] = {}
 
@@ -59,6 +65,8 @@ class MaskRecorder(TorchDispatchMode):
             self._note_masking(number, result[1], args[0])
         elif op in _DRAWING:
             source = self._note_draw(result)
+        elif torch.Tag.nondeterministic_seeded in func.tags and _has_dropout(func, args, kwargs or {}):
+            self.masks.hiding_places.add(self._place().name)
         if source is not None and isinstance(result, Tensor):
             self._random[id(result)] = result, source
         return result
@@ -81,11 +89,14 @@ class MaskRecorder(TorchDispatchMode):
 
     def _note_draw(self, values: Tensor) -> int | None:
         """Returns its number, if it is of the forward pass."""
-        if type(values) is not Tensor or values.numel() < LEAST_ELEMENTS:
+        if type(values) is not Tensor or values.numel() < 2:  # a fake, or a seed
+            return None
+        self.masks.places.add(self._place().name)
+        if values.numel() < LEAST_ELEMENTS:
             return None
         is_forward = running_node() is None
         draws = self.masks.drawn if is_forward else self.masks.redrawn
-        draws.append(Draw(current_module.current().name, plain_copy(values)))
+        draws.append(Draw(self._place().name, plain_copy(values)))
         return len(draws) - 1 if is_forward else None
 
     def _note_masking(self, number: int, mask: Tensor, values: Tensor) -> None:
@@ -94,3 +105,8 @@ class MaskRecorder(TorchDispatchMode):
             kept.numel() >= LEAST_ELEMENTS and kept.any() and not kept.all()
         ):  # noise that drops nothing is no mask
             self.masks.applied.append(Masking(module, number, kept, plain_copy(values)))
+
+
+def _has_dropout(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    names = (argument.name for argument in func._schema.arguments)
+    return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))

@@ -55,9 +55,9 @@ def build(case: Case) -> tuple[str, ...]:
     return ()
 
 
-def build_from(case: Case, reference: nn.Module, *, shares_a_seed: bool = False) -> None:
+def build_from(case: Case, reference: nn.Module) -> None:
     forget()
-    _built.append(port_of(case, reference, shares_a_seed=shares_a_seed))
+    _built.append(port_of(case, reference))
     current_module.take_from(ModuleWatch(built().names).current)
 
 
@@ -73,9 +73,10 @@ def forget() -> None:
     current_module.take_from(current_module.Place)
 
 
-def port_of(case: Case, reference: Any, *, shares_a_seed: bool = False) -> Built:
-    # Each rank has a random state of its own, as under torchrun, and the same one in every run.
-    torch.manual_seed(case.subject.seed * case.mesh.world_size + (0 if shares_a_seed else dist.get_rank()))
+def port_of(case: Case, reference: Any) -> Built:
+    torch.manual_seed(
+        case.subject.seed * case.mesh.world_size + (0 if case.shares_a_seed else dist.get_rank())
+    )
     if case.subject.has(CHECKPOINTED):
         reference.activation_checkpointing_enable()
     port, original = load_port(case.port), own_names(reference)

@@ -28,6 +28,24 @@ def accumulated_gradient_summed_again():
     assert {name.split(".")[-2] for name in wrong} == {"q_norm", "k_norm"}
 
 
+def dropout_wrong_under_either_seeding():
+    _, split = load("phi", TP, {"attention_dropout": 0.25, "resid_pdrop": 0.25}, attn_implementation="eager")
+    layer, seen = split.train().model.layers[0], {}
+    layer.register_forward_hook(lambda _, args, output: seen.update(residual=output.detach()))
+    layer.self_attn.register_forward_hook(lambda _, args, output: seen.update(heads_masks=output[1] == 0))
+
+    def equal_on_both_ranks(seed):
+        torch.manual_seed(seed)
+        split(tokens())
+        dist.all_gather_object(both := [None, None], seen)
+        return {name for name in seen if both[0][name].equal(both[1][name])}
+
+    apart, together = equal_on_both_ranks(dist.get_rank()), equal_on_both_ranks(0)
+    show("equal on both ranks, with a seed for each:", apart, "with one seed:", together)
+    assert "residual" not in apart
+    assert "heads_masks" in together
+
+
 def heads_cut_in_two():
     nine_heads = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
     show(raises("is invalid for input of size", logits_error, *load("mistral", TP, nine_heads)))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 _REPAIRED_PORT = "SumsEachBatchOnce"
 _ACCUMULATION = "accumulated_gradient_summed_again"
-_WRONG_VALUES = r"^first (divergence|wrong update)"
+_WRONG_VALUES = r"^first (divergence|wrong gradient)"
 _CONVERSION = "automatic conversion of the weights"
 
 
@@ -37,16 +37,18 @@ class Cause:
 
 CAUSES = [
     Cause("ranks_sample_apart", "each rank draws from a random state of its own", check="sampling"),
+    Cause(
+        "dropout_wrong_under_either_seeding", "^replicas drift(?s:.*)drop the same elements", check="dropout"
+    ),
     Cause("heads_cut_in_two", "is invalid for input of size", variant=r"num_(attention|key_value)_heads.*"),
     Cause("activation_gradient_not_summed", r"gradient: \S+act_fn\.alpha_[pn]", "apertus.*"),
-    Cause("activation_gradient_not_summed", "^first wrong update", "apertus.*", check="step"),
     Cause("head_norm_gradient_not_summed", "a reduction is missing", "phi", "qk_layernorm"),
     Cause("head_norm_gradient_not_summed", "a reduction is missing", "glm4_moe", "use_qk_norm"),
     Cause("queries_meet_wrong_kv_heads", "must match the size", "minicpm5_moe", r"num_\w+_heads(_6)?"),
     Cause("norm_weight_for_all_heads", "must match the size", "cohere", "use_qk_norm"),
     Cause("queries_left_whole", "must match the size", "glm4_moe_lite", "q_lora_rank"),
     Cause("mask_for_all_heads", r"must match the size.*\nin \S+self_attn\n", "doge"),
-    Cause("sparsity_from_local_statistics", r"^first (divergence: \S+\.mlp,|wrong update)", "gemma3n_text"),
+    Cause("sparsity_from_local_statistics", r"^first (divergence: \S+\.mlp,|wrong gradient)", "gemma3n_text"),
     Cause("view_changed_in_place", "is a view and is being modified inplace", "llama4(_text)?"),
     Cause("projections_clamped_in_place", "is a view and is being modified inplace", "olmoe?", "clip_qkv"),
     Cause("sharded_before_chunk", _WRONG_VALUES, "hrm_text", mesh=".*"),

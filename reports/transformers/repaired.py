@@ -23,7 +23,7 @@ class SumsEachBatchOnce(TransformersPort):
         with patch.object(ReplicatedWithGradAllReduce, "install_forward", note):
             loaded = super().build(model, mesh, ep)
         for module, group in partial.items():
-            for parameter in module.parameters(recurse=False):
+            for parameter in (each for each in module.parameters(recurse=False) if each.requires_grad):
                 parameter.register_hook(functools.partial(_summed, group))
         return loaded
 

@@ -6,107 +6,109 @@ from functools import partial
 import torch
 
 from conformance.checks.dropout import passes, rules
-from conformance.checks.dropout.slope import Slope
+from conformance.checks.forward import without_gradients
 from conformance.checks.step.training import train
 from conformance.families.subject import Subject
 from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import Holdings, shard_map
+from conformance.judge.slopes import DIRECTIONS, Slope
 from conformance.judge.trial import Trial
 from conformance.ports.declaration import EITHER_SEEDING
 from conformance.reference.expectations import exact_reference, remembered
 from conformance.reference.precision import at_least_float32
 from conformance.reference.routing import Routing
-from conformance.worker.masks import LEAST_ELEMENTS, MaskRecorder
+from conformance.worker.masks import LEAST_ELEMENTS, MaskRecorder, Masks
+from conformance.worker.module_names import own_names
+from conformance.worker.module_watch import ModuleWatch
 from conformance.worker.rows import Rows
 
 # By whether the ranks share a seed.
 _SEEDINGS = {False: "a seed for each rank", True: "one seed on all ranks"}
-# A kink in the loss, as a router makes, may lie on one side. So a miss is tried again on the other.
-_DIRECTIONS = (-1.0, 0.25)
 
 
 def run(trial: Trial) -> None:
     with trial.on_subject(subject := at_least_float32(trial.case.subject), "in float32"):
-        noisy = replace(subject, has_dropout=True)
-        shapes, routes = remembered(subject, "dropout", partial(_masks_of_reference, noisy))
-        if not shapes:
+        noisy, batch = replace(subject, has_dropout=True), passes.batch_name(subject)
+        masks, routes = remembered(subject, "dropout", partial(_masks_of_reference, noisy))
+        if not masks.applied:
             raise Skip(f"the model has no dropout, or none on {LEAST_ELEMENTS} values at once")
         holdings = shard_map(trial)
-        with trial.on_subject(noisy, "with dropout"), trial.unless_declined(EITHER_SEEDING, "dropout"):
-            wrong = {
-                seeding: failure
-                for shares_a_seed, seeding in _SEEDINGS.items()
-                if (failure := _failure(trial, holdings, shares_a_seed, shapes, routes))
-            }
+        with (
+            trial.on_subject(noisy, "with dropout"),
+            trial.unless_declined(EITHER_SEEDING, "training with dropout"),
+        ):
+            wrong = {}
+            for shares_a_seed, seeding in _SEEDINGS.items():
+                trial.case = replace(trial.case, shares_a_seed=shares_a_seed)
+                try:
+                    _judge_seeding(trial, holdings, masks, routes)
+                except rules.BrokenRule as failure:
+                    wrong[seeding] = failure
             if len(wrong) == len(_SEEDINGS) or (wrong and EITHER_SEEDING in trial.offers):
                 # A fault that needs no dropout is easier to follow without.
                 with trial.on_subject(subject, "without dropout"):
                     trial.build_port()
-                    judge_program(trial, Program("a step", train, (passes.batch_name(subject),)), holdings)
+                    judge_program(trial, Program("a step", train, (batch,)), holdings)
                 raise _joined(wrong)
-            for right in (each for each in _SEEDINGS.values() if wrong and each not in wrong):
-                trial.notes.append(f"the port's dropout is right only with {right}")
+            trial.notes += [
+                f"the port's dropout is right only with {each}"
+                for each in _SEEDINGS.values()
+                if wrong and each not in wrong
+            ]
 
 
-def _masks_of_reference(subject: Subject) -> tuple[set[torch.Size], bool]:
-    """Their shapes, and whether the model routes."""
+def _masks_of_reference(subject: Subject) -> tuple[Masks, bool]:
+    """And whether the model routes."""
     model, rows, routing = exact_reference(subject).train(), Rows(subject, 0, 1), Routing()
     inputs = rows.batch(passes.batch_name(subject), model).inputs
-    with torch.no_grad(), routing.recording(), MaskRecorder() as recorder:
+    with (
+        torch.no_grad(),
+        routing.recording(),
+        MaskRecorder(ModuleWatch(own_names(model)).current) as recorder,
+    ):
         model(**inputs)
-    return {each.mask.shape for each in recorder.masks.applied}, bool(routing.choices)
+    return recorder.masks, bool(routing.choices)
 
 
-def _failure(
-    trial: Trial, holdings: Holdings, shares_a_seed: bool, shapes: set[torch.Size], routes: bool
-) -> Failure | None:
-    """A crash or a hang is raised, since no seeding excuses it."""
-    first = trial.fetch(passes.first_pass, trial.case, shares_a_seed, routes)
-    if not any(each.masks.applied for each in first) and (failure := _without_masks(trial, first)):
-        return failure
-    gradients, failure = _by_the_rules(trial, holdings, first, shapes)
-    for direction in () if failure else _DIRECTIONS:
-        slope = Slope(trial, holdings, first, gradients, direction)
-        second = trial.fetch(passes.second_pass, trial.case, shares_a_seed, slope.moved)
-        if not second[0].is_checkpointed:
-            trial.notes.append("dropout was not judged with activation checkpointing, which is not to be had")
-        moved_gradients, failure = _by_the_rules(trial, holdings, second, shapes)
-        if failure or not (failure := slope.failure(second, moved_gradients)):
-            break
-    return failure
-
-
-def _by_the_rules(
-    trial: Trial, holdings: Holdings, by_rank: list[passes.Pass], shapes: set[torch.Size]
-) -> tuple[dict[str, torch.Tensor], Failure | None]:
-    try:
-        rules.require_the_forward_masks(by_rank)
-        gradients = rules.whole_gradients(trial, holdings, by_rank)
-        rules.require_own_masks(trial, by_rank, shapes)
-    except Failure as failure:
-        return {}, failure
-    return gradients, None
-
-
-def _without_masks(trial: Trial, first: list[passes.Pass]) -> Failure | None:
-    """A fused kernel hides its masks, but its next call gives other outputs."""
-    again = trial.fetch(passes.outputs_again)
-    same = [
-        own[name].equal(tensor)
-        for each, own in zip(first, again, strict=True)
-        for name, tensor in each.outputs.items()
-    ]
-    if same and all(same):
-        message = (
-            "dropout is on, but the port draws no mask: two calls in training mode give the same outputs"
+def _judge_seeding(trial: Trial, holdings: Holdings, of_reference: Masks, routes: bool) -> None:
+    batch = passes.batch_name(trial.case.subject)
+    first = trial.fetch(passes.first_pass, trial.case, routes)
+    if not trial.case.shares_a_seed:  # no seeding changes this one
+        judge_program(
+            trial, Program("a call in eval mode, with dropout in the config", without_gradients, (batch,))
         )
-        return Failure("value", "dropout", range(len(first)), message)
-    trial.notes.append("the port's dropout masks can't be seen, so only its replicas were compared")
-    return None
+    rules.require_masks_everywhere(trial, first, of_reference)
+    gradients = rules.judge_pass(trial, holdings, first, of_reference)
+    rules.require_new_masks(first, trial.pool.run(passes.masks_of_the_next_call))
+    slope, problem = Slope(trial, [each.loss for each in first], gradients), None
+    for direction in DIRECTIONS:
+        rate = slope.rate(direction)
+        weights = {
+            name: each.detach() + rate * gradients[name]
+            for name, each in holdings.reference.named_parameters()
+        }
+        second = trial.fetch(passes.second_pass, trial.case, weights, [each.routing for each in first])
+        if not second[0].is_checkpointed:
+            trial.notes.append(
+                "the model or the port takes no activation checkpointing, so dropout ran without"
+            )
+        moved = rules.judge_pass(trial, holdings, second, of_reference)
+        if not slope.is_visible or not rules.have_the_same_masks(first, second):
+            break
+        if not (problem := slope.problem(direction, [each.loss for each in second], moved)):
+            return
+    if problem and slope.holds_for_the_reference(batch):
+        lines = [
+            "under dropout, the gradients are not those of the loss",
+            problem,
+            "a backward pass may leave out a mask of the forward pass, or use another",
+        ]
+        raise rules.BrokenRule("value", "gradients", range(len(first)), "\n".join(lines))
+    trial.notes.append("under dropout the gradients were compared between replicas, but not with the loss")
 
 
-def _joined(wrong: dict[str, Failure]) -> Failure:
+def _joined(wrong: dict[str, rules.BrokenRule]) -> Failure:
     (seeding, first), *others = ((seeding, failure.finding) for seeding, failure in wrong.items())
     lines = [first.message, f"that is with {seeding}"]
     for seeding, other in others:

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,31 +11,21 @@ from conformance.families.batches import batch_names
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.findings import Refusal
+from conformance.judge import slopes
 from conformance.plan.cases import Case
 from conformance.reference.routing import Routing
 from conformance.worker import local_state, on_rank
 from conformance.worker.masks import MaskRecorder, Masks
 from conformance.worker.rows import Rows
-from conformance.worker.tensors import plain_copy
 
 
 @dataclass
 class Pass:
-    """`outputs` is empty, and `loss` None, on a rank where the port takes no loss from the judge."""
-
-    outputs: dict[str, Tensor]
-    loss: float | None
+    loss: slopes.Loss
     gradients: dict[str, Tensor | None]
     masks: Masks
-    routing: Routing | None
-    is_checkpointed: bool
-
-
-class Moved(NamedTuple):
-    """Weights a little way from the reference's, and each rank's routing from before they moved."""
-
-    weights: dict[str, Tensor]
-    routings: list[Routing | None]
+    routing: Routing | None = None
+    is_checkpointed: bool = False
 
 
 def batch_name(subject: Subject) -> str:
@@ -45,52 +35,44 @@ def batch_name(subject: Subject) -> str:
     return wanted if wanted in names else names[0]
 
 
-def first_pass(case: Case, shares_a_seed: bool, routes: bool) -> Pass:
-    on_rank.build_from(case, build_reference(case.subject), shares_a_seed=shares_a_seed)
+def first_pass(case: Case, routes: bool) -> Pass:
+    on_rank.build_from(case, build_reference(case.subject))
     routing = Routing() if routes else None
     with routing.recording() if routing else contextlib.nullcontext():
-        return _train(routing, is_checkpointed=False)
+        return Pass(*_train(), routing=routing)
 
 
-def second_pass(case: Case, shares_a_seed: bool, moved: Moved) -> Pass:
-    """With activation checkpointing, if the model and the port take that."""
+@torch.no_grad()
+def masks_of_the_next_call() -> Masks:
+    model, rows = on_rank.built().model.train(), Rows.of_this_rank()
+    inputs = rows.batch(batch_name(rows.subject), model).inputs
+    with MaskRecorder() as recorder:
+        model(**inputs)
+    return recorder.masks
 
-    def build(is_checkpointed: bool) -> bool:
+
+def second_pass(case: Case, weights: dict[str, Tensor], routings: list[Routing | None]) -> Pass:
+    """From other weights, and with activation checkpointing if the model and the port take that."""
+
+    def build(with_checkpointing: bool) -> bool:
         reference: Any = build_reference(case.subject)
-        reference.load_state_dict(moved.weights, strict=False)
-        if is_checkpointed := is_checkpointed and getattr(
-            reference, "supports_gradient_checkpointing", False
-        ):
+        reference.load_state_dict(weights, strict=False)
+        with_checkpointing &= getattr(reference, "supports_gradient_checkpointing", False)
+        if with_checkpointing:
             reference.activation_checkpointing_enable()
-        on_rank.build_from(case, reference, shares_a_seed=shares_a_seed)
-        return is_checkpointed
+        on_rank.build_from(case, reference)
+        return with_checkpointing
 
     try:
-        is_checkpointed = build(is_checkpointed=True)
+        is_checkpointed = build(with_checkpointing=True)
     except Refusal:
-        is_checkpointed = build(is_checkpointed=False)
-    routing = moved.routings[torch.distributed.get_rank()]
-    # A token that changed its experts would make the loss jump. No score moves as far as float16 rounds it.
-    with routing.following(torch.float16) if routing else contextlib.nullcontext():
-        return _train(None, is_checkpointed)
+        is_checkpointed = build(with_checkpointing=False)
+    with slopes.routed_as(routings[torch.distributed.get_rank()]):
+        return Pass(*_train(), is_checkpointed=is_checkpointed)
 
 
-def outputs_again() -> dict[str, Tensor]:
-    return _train(None, is_checkpointed=False).outputs
-
-
-def _train(routing: Routing | None, is_checkpointed: bool) -> Pass:
-    model, rows = on_rank.built().model, Rows.of_this_rank()
-    name, outputs, losses = batch_name(rows.subject), {}, []
-    batch = rows.batch(name, model)
-
-    @torch.no_grad()
-    def watch(_: str, output: Any) -> None:
-        results = rows.results(batch, output)
-        outputs.update({kind: plain_copy(tensor) for kind, tensor in results.items()})
-        losses.append(float(rows.loss_of(name, batch, results)))
-
+def _train() -> tuple[slopes.Loss, dict[str, Tensor | None], Masks]:
+    rows = Rows.of_this_rank()
     with MaskRecorder() as recorder:
-        rows.train(model, {name: batch}, watch)
-    loss = losses[0] if losses else None
-    return Pass(outputs, loss, local_state.take_gradients(), recorder.masks, routing, is_checkpointed)
+        loss = slopes.train(on_rank.built().model, rows, batch_name(rows.subject))
+    return loss, local_state.take_gradients(), recorder.masks

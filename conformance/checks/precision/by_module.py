@@ -11,7 +11,7 @@ from conformance.checks.precision.activations import Layout
 from conformance.checks.precision.calls import Key, Run, TracedCall
 from conformance.compare.bounds import Expected, distance
 from conformance.compare.verdicts import gradient_failure, misfits
-from conformance.families.reference import build_reference
+from conformance.families.reference import build_reference, has_experts
 from conformance.findings import Failure, Reading, name_ranks
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
@@ -34,11 +34,16 @@ def judge(trial: Trial, holdings: Holdings, call: TracedCall, layouts: list[Layo
             return observe(build_reference(subject))[key]
 
     modules, gradients = dict(holdings.reference.named_modules()), {}
+    unjudged = _mixtures(modules) if has_experts(subject) and not routing.choices else ()
+    if unjudged:
+        trial.notes.append("the router uses no topk, so experts and gradients were not judged in bfloat16")
     for key, tensor in expected.items():
         if isinstance(key, str):
             gradients[key] = tensor
             continue
         shard, point = key
+        if f"{point.module}.".startswith(unjudged):
+            continue
         tensor.least_steps = _LEAST_STEPS
         _require_close(point, tensor, layouts[shard], runs)
         trial.relies_on(tensor)
@@ -48,8 +53,14 @@ def judge(trial: Trial, holdings: Holdings, call: TracedCall, layouts: list[Layo
                 point.module, ranks, given[shard][point], tensor, partial(in_bfloat16, key)
             )
     gradients = {name: each for name, each in gradients.items() if name not in holdings.frozen_by_the_port}
-    if wrong := misfits([each.gradients for each in runs], holdings.pieces, gradients, "gradients"):
+    found = [each.gradients for each in runs]
+    if not unjudged and (wrong := misfits(found, holdings.pieces, gradients, "gradients")):
         raise gradient_failure(wrong, len(gradients), "a step in bfloat16")
+
+
+def _mixtures(modules: Iterable[str]) -> tuple[str, ...]:
+    """The prefixes of the blocks that hold experts."""
+    return tuple(name.removesuffix("experts") for name in modules if name.endswith(".experts"))
 
 
 def _require_close(point: Point, expected: Expected, layout: Layout, runs: list[Run]) -> None:

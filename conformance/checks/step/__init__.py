@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from conformance.checks.forward import without_gradients
-from conformance.checks.step import clipping, drift, training
+from conformance.checks.step import added_gradients, clipping, drift, training
 from conformance.checks.step.training import NORM, Schedule
 from conformance.compare.verdicts import compare_output, misfits, update_failure
 from conformance.findings import Failure
@@ -32,6 +32,8 @@ def run(trial: Trial, *, resume: bool = False) -> None:
     changed_buffers = _judge_steps(trial, holdings, schedule, resume) if schedule else set()
     if not resume and (holdings.added or changed_buffers):
         drift.judge(trial, holdings, changed_buffers)
+    if not resume and holdings.added:
+        added_gradients.judge(trial, holdings)
 
 
 def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: bool) -> set[str]:

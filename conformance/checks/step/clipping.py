@@ -16,7 +16,6 @@ from conformance.worker.rows import Rows
 
 # The local tensors that hold a weight, each as a rank and a name.
 Holders = frozenset[tuple[int, str]]
-_NO_CLIPPING = 1e12
 _NAMES_SHOWN = 8
 
 
@@ -76,5 +75,5 @@ def _norms_alone(batch: str, groups: list[Holders]) -> list[Tensor]:
     for holders in groups:
         for name, gradient in gradients.items():
             parameters[name].grad = gradient.clone() if (rank, name) in holders else gradient * 0
-        norms.append(training.clipped_norm(_NO_CLIPPING))
+        norms.append(training.clipped_norm(training.NO_CLIPPING))
     return norms

@@ -22,7 +22,9 @@ _WHEN = "after two optimizer steps"
 
 def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
     trial.build_port()
-    by_rank = trial.fetch(_train_freely, changed_buffers.difference(holdings.unmapped_state))
+    by_rank, moved = zip(
+        *trial.fetch(_train_freely, changed_buffers.difference(holdings.unmapped_state)), strict=True
+    )
     for name, buffer in holdings.reference.named_buffers():
         if name in holdings.pieces and (apart := assemble(by_rank, holdings.pieces[name], buffer)[1]):
             # torch's batch norms keep their own on each replica by design, and training never reads them.
@@ -36,31 +38,28 @@ def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
                 "each rank may have changed it by its own rows or tokens alone",
             ]
             raise Failure("value", name, apart, "\n".join(lines))
-    moved = [name for name in holdings.unmapped_state if _has_moved(holdings, by_rank, name)]
-    added_weights.require_equal_replicas(trial, holdings, moved, by_rank, _WHEN)
+    # A constant may well differ between ranks, as a rank's range of the vocabulary does.
+    names = [name for name in holdings.unmapped_state if any(name in own for own in moved)]
+    added_weights.require_equal_replicas(trial, holdings, names, by_rank, _WHEN)
 
 
-def _has_moved(holdings: Holdings, by_rank: list[dict[str, Tensor | None]], name: str) -> bool:
-    """A constant may well differ between ranks, as a rank's range of the vocabulary does."""
-    pairs = (
-        (old[name].values, new.get(name))
-        for old, new in zip(holdings.by_rank, by_rank, strict=True)
-        if name in old
-    )
-    return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)
-
-
-def _train_freely(buffers: set[str]) -> dict[str, Tensor | None]:
-    """It takes two steps to move both halves of a LoRA adapter."""
+def _train_freely(buffers: set[str]) -> tuple[dict[str, Tensor], set[str]]:
+    """The local tensors, and which have moved. It takes two steps to move both halves of a LoRA adapter."""
     model, rows = on_rank.built().model, Rows.of_this_rank()
     for name, buffer in model.named_buffers():
         # A drawn bias outweighs a router's scores, and would give every replica the same busy experts.
         if name in buffers and name.endswith("bias"):
             buffer.detach().zero_()
+    before = _values()
     optimizer, batches = training.port_optimizer(_LEARNING_RATE), batch_names(rows.subject)[-2:]
     for name in batches:
         optimizer.zero_grad()
         training.train(model, rows, name)
         optimizer.step()
     without_gradients(model, rows, batches[0])  # DDP brings buffers into line only as a call starts
-    return {name: local.values for name, local in local_state.local_tensors().items()}
+    after = _values()
+    return after, {name for name, old in before.items() if name in after and not old.equal(after[name])}
+
+
+def _values() -> dict[str, Tensor]:
+    return {name: own.values for name, own in local_state.local_tensors().items() if own.values is not None}

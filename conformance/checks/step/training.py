@@ -21,6 +21,7 @@ from conformance.worker.tensors import plain_copy, whole
 # The 2-norm of an unclipped first update. Far above rounding, and too small to make the model chaotic.
 _STEP_LENGTH = 0.5
 _MOMENTUM = 0.5
+NO_CLIPPING = 1e12
 NORM = "gradient norm of step {}"
 
 

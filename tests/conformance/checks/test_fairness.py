@@ -37,7 +37,8 @@ class SpoilsTheCrossAttention(AveragesGradients):
 
 
 def with_lora(model):
-    return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
+    config = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"])
+    return get_peft_model(model, config)
 
 
 def lora_under_ddp(model, mesh):
@@ -137,3 +138,10 @@ def test_experts_that_get_other_tokens_in_bfloat16_are_no_fault():
     selection = "--hp-variant sizes3 --hp-mesh fsdp=2,ep=2 --hp-check precision --hp-seed 862410140"
     run = run_pytest(f"--hp-family qwen3_vl_moe {selection} --hp-dtype float32")
     assert run.only()["status"] == "passed", run.output
+
+
+def test_a_router_without_topk_leaves_its_experts_unjudged_in_bfloat16():
+    run = run_pytest(
+        "--hp-family phimoe --hp-port transformers --hp-variant base --hp-mesh tp=2 --hp-check precision"
+    )
+    assert "the router uses no topk" in run.only(status="passed")["notes"][-1]

@@ -189,7 +189,7 @@ def test_findings_name_the_likely_cause(bench, name, words):
         ("faulty_state:ClipsReplicasOnEveryRank", r"counted 2 times: \S+norm.weight"),
         ("faulty_state:ClipsByTheLocalNorm", r"only a part is counted: model.embed_tokens.weight"),
         ("faulty_state:ClipsAllButOneWeight", "1 of 25 parameters are wrong, after one optimizer step"),
-        ("faulty_state:ForgetsAdamsStepCount", "the loaded step count is 0, not 2"),
+        ("faulty_state:ForgetsAdamsStepCount", "the optimizer's 'step' is not loaded"),
         (
             "checkpoints:ExportsKeysAsValuesInHalfPrecision",
             "^the exported folder is wrong: \\S+1.self_attn.v_proj",
