@@ -48,6 +48,8 @@ def run(trial: Trial) -> None:
     with trial.on_subject(narrow := replace(subject, dtype="bfloat16"), "in bfloat16"):
         if problem := remembered(narrow, ("problem", batch), partial(_problem_of_reference, narrow, batch)):
             raise Skip(f"the reference doesn't run in bfloat16: {problem}")
+        # Some routers break ties at random, and only bfloat16 has ties.
+        trial.case = replace(trial.case, shares_a_seed=True)
         trial.build_port()
         by_module.judge(trial, holdings, call, layouts, trial.pool.run(call.run_port))
 
