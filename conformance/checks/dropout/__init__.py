@@ -34,39 +34,34 @@ def run(trial: Trial) -> None:
         if not masks.applied:
             raise Skip(f"the model has no dropout, or none on {LEAST_ELEMENTS} values at once")
         holdings = shard_map(trial)
+        wrong = {}
         with (
             trial.on_subject(noisy, "with dropout"),
             trial.unless_declined(EITHER_SEEDING, "training with dropout"),
         ):
-            wrong = {}
             for shares_a_seed, seeding in _SEEDINGS.items():
                 trial.case = replace(trial.case, shares_a_seed=shares_a_seed)
                 try:
                     _judge_seeding(trial, holdings, masks, routes)
                 except rules.BrokenRule as failure:
                     wrong[seeding] = failure
-            if len(wrong) == len(_SEEDINGS) or (wrong and EITHER_SEEDING in trial.offers):
-                # A fault that needs no dropout is easier to follow without.
-                with trial.on_subject(subject, "without dropout"):
-                    trial.build_port()
-                    judge_program(trial, Program("a step", train, (batch,)), holdings)
-                raise _joined(wrong)
-            trial.notes += [
-                f"the port's dropout is right only with {each}"
-                for each in _SEEDINGS.values()
-                if wrong and each not in wrong
-            ]
+        if len(wrong) == len(_SEEDINGS) or (wrong and EITHER_SEEDING in trial.offers):
+            trial.build_port()  # a fault that needs no dropout is easier to follow without
+            judge_program(trial, Program("a step", train, (batch,)), holdings)
+            raise _joined(wrong)
+        for right in (each for each in _SEEDINGS.values() if wrong and each not in wrong):
+            trial.notes.append(f"the port's dropout is right only with {right}")
 
 
 def _masks_of_reference(subject: Subject) -> tuple[Masks, bool]:
     """And whether the model routes."""
-    model, rows, routing = exact_reference(subject).train(), Rows(subject, 0, 1), Routing()
+    try:
+        model, rows, routing = exact_reference(subject).train(), Rows(subject, 0, 1), Routing()
+    except ValueError as error:
+        raise Skip(f"the model takes no dropout: {error}") from None
     inputs = rows.batch(passes.batch_name(subject), model).inputs
-    with (
-        torch.no_grad(),
-        routing.recording(),
-        MaskRecorder(ModuleWatch(own_names(model)).current) as recorder,
-    ):
+    watch = ModuleWatch(own_names(model))
+    with torch.no_grad(), routing.recording(), MaskRecorder(watch.current) as recorder:
         model(**inputs)
     return recorder.masks, bool(routing.choices)
 
