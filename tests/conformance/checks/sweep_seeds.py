@@ -52,7 +52,8 @@ def block(number, checks):
             selection_of(name, None), seed=draw.randrange(1, 2**31), dtype=DTYPES[turn % 3], timeout=60
         )
         model, check = draw.choice(models), draw.choice(checks)
-        yield from (selection.case(FAMILIES[name], model, port, mesh, check) for port, mesh in places)
+        cases = (selection.case(FAMILIES[name], model, port, mesh, check) for port, mesh in places)
+        yield from (replace(case, is_brief=turn >= len(DTYPES)) for case in cases)
 
 
 def judge_blocks(numbers, checks, counts, wanted):
@@ -64,6 +65,8 @@ def judge_blocks(numbers, checks, counts, wanted):
             outcome = list(narrower.results(case))[-1].explained
             for key in ("all", case.subject.dtype, case.check):
                 counts[key][outcome.status] += 1
+            if counts["all"].total() % 100 == 0:
+                print(dict(counts["all"]), flush=True)
             if outcome.finding:
                 print(
                     f"{case.id}, {case.subject.dtype}, seed {case.subject.seed}\n{outcome.finding.message}\n",
