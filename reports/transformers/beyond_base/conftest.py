@@ -9,7 +9,7 @@ def is_audited(case):
     if str(case.mesh) != "tp=2":
         has_experts = any("expert" in key for key, _ in family.fields)
         return variant.name == "base" and (has_experts or not case.mesh.options)
-    if variant.name == "base":
+    if variant.name == "base" or variant.about_usage:
         return False
     if family.name in IN_FULL or variant.name == "num_attention_heads":
         return True
