@@ -11,7 +11,7 @@ from conformance.checks.precision.activations import Layout
 from conformance.checks.precision.calls import Key, Run, TracedCall
 from conformance.compare.bounds import Expected, distance
 from conformance.compare.verdicts import gradient_failure, misfits
-from conformance.families.reference import build_reference, has_experts
+from conformance.families.reference import build_reference
 from conformance.findings import Failure, Reading, name_ranks
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
@@ -34,7 +34,7 @@ def judge(trial: Trial, holdings: Holdings, call: TracedCall, layouts: list[Layo
             return observe(build_reference(subject))[key]
 
     modules, gradients = dict(holdings.reference.named_modules()), {}
-    unjudged = _mixtures(modules) if has_experts(subject) and not routing.choices else ()
+    unjudged = () if routing.choices else _mixtures(modules)
     if unjudged:
         trial.notes.append("the router uses no topk, so experts and gradients were not judged in bfloat16")
     for key, tensor in expected.items():
