@@ -11,16 +11,7 @@ from conformance.report.matrix import Record
 
 # Wrong values in one of these make those of the later checks wrong too, at other places.
 _FEEDS = {
-    "forward": (
-        "backward",
-        "encoder",
-        "generation",
-        "sampling",
-        "step",
-        "dropout",
-        "precision",
-        "checkpoint",
-    ),
+    "forward": tuple(check for check in CHECKS if check not in ("inventory", "forward", "layout")),
     "backward": ("encoder", "step", "dropout", "precision", "checkpoint"),
     "generation": ("sampling",),
     "step": ("checkpoint",),
