@@ -92,6 +92,10 @@ class Subject:
     # What the exact reference computes in. Some models give NaN in float64.
     widest_dtype: str = "float64"
     has_dropout: bool = False
+    # The features that the port has declined. Batches and calls go without them.
+    declined: frozenset[str] = frozenset()
+    # In bfloat16: the port gets the same weights in float32, and its optimizer steps keep that precision.
+    has_master_weights: bool = False
 
     @property
     def trains_on_images(self) -> bool:
