@@ -3,6 +3,7 @@
 import atexit
 import functools
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -19,12 +20,15 @@ from conformance.plugin.rerun import rerun_line
 from conformance.plugin.settings.reading import read_settings
 from conformance.plugin.settings.request import Request
 from conformance.report.records import case_record, failure_text
+from conformance.report.shrinkage import shrinkage_lines, shrinkage_record
 
 
 def assert_conforms(
     port: str | Callable[..., Any],
-    family: str | Family,
+    family: str | Family | None = None,
     *,
+    shrink: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     mesh: str | Iterable[str] = (),
     checks: str | Iterable[str] = (),
     variants: str | Iterable[str] = (),
@@ -39,14 +43,16 @@ def assert_conforms(
 ) -> list[dict[str, Any]]:
     """Judges `port` as `pytest --hp-family` does, and returns the cases in the form of report.json.
 
-    `port` is a spec, or a function or `Port` class at the top level of a file. Raises AssertionError at the
-    first case that fails, or if none passes, and ValueError for a bad argument.
+    `port` is a spec, or a function or `Port` class at the top level of a file. `shrink` takes the place of
+    `family`, as `--hp-shrink` does. Raises AssertionError at the first case that fails, or if none passes,
+    and ValueError for a bad argument.
     """
     __tracebackhide__ = True
-    own = [] if isinstance(family, str) else [as_data(family)]
+    if family is None and shrink is None:
+        raise ValueError("say what to judge, with family or shrink")
+    own = [] if family is None or isinstance(family, str) else [as_data(family)]
     typed = {
         options.PORT: [port if isinstance(port, str) else target_of(port)],
-        options.FAMILY: [family if isinstance(family, str) else family.name],
         options.MESH: _as_list(mesh),
         options.CHECK: _as_list(checks),
         options.VARIANT: _as_list(variants),
@@ -55,13 +61,20 @@ def assert_conforms(
         options.SEED: [str(seed)],
         options.TIMEOUT: [str(timeout)],
     }
+    if family is not None:
+        typed[options.FAMILY] = [family if isinstance(family, str) else family.name]
+    if shrink is not None:
+        typed[options.SHRINK] = [os.fspath(shrink)]
     limits = zip(options.LIMITS, (reference_timeout, max_modules, rank_memory, rank_output), strict=True)
     typed |= {option: [str(limit)] for option, limit in limits if limit is not None}
-    request = Request(typed, Path.cwd(), registered_families([]) + own)
+    request = Request(typed, Path.cwd(), registered_families([]) + own, trusts_remote_code=trust_remote_code)
     try:
-        cases = read_settings(request, _judge()).cases()
+        settings = read_settings(request, _judge())
+        cases = settings.cases()
     except pytest.UsageError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(str(error).replace(options.TRUST_REMOTE_CODE, "trust_remote_code=True")) from None
+    for line in shrinkage_lines(shrinkage_record(settings.families, settings.model_as_typed)):
+        print(line)
     records, narrower = [], Narrower(_judge().judge, is_known=lambda case, where: False)
     for case in cases:
         started = time.monotonic()

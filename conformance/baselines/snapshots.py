@@ -35,7 +35,9 @@ def _model_spellings(typed: str | None) -> list[str | None]:
     if typed is None:
         return [None]
     plain = os.path.normpath(typed)
-    return [typed, plain, f"{plain}/", f"./{plain}", f"./{plain}/"]
+    folder = "." if plain == "config.json" else plain.removesuffix("/config.json")
+    places = [folder, f"{folder}/", os.path.normpath(f"{folder}/config.json")]
+    return [typed, *places, *(f"./{place}" for place in places)]
 
 
 def _path_for(folder: Path, case: Case, port: str, model_as_typed: str | None) -> Path:
@@ -44,7 +46,7 @@ def _path_for(folder: Path, case: Case, port: str, model_as_typed: str | None) -
     unusual = {
         "port": port if port != LIBRARY_PORT else None,
         "recipe": case.port.recipe and Path(case.port.recipe).name,
-        "model": model_as_typed,
+        "shrunk" if subject.family.shrinkage else "model": model_as_typed,
         "config": ",".join(f"{key}={value}" for key, value in subject.overrides),
         "dtype": subject.dtype if subject.dtype != "float64" else None,
         "rules": case.rules if case.check == "layout" and case.rules != LIBRARY_PORT else None,

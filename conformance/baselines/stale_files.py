@@ -14,7 +14,7 @@ from conformance.families.subject import EVERY_RULE
 from conformance.plan.cases import Case
 from conformance.plan.selection import Selection, select_cases
 
-_SETTING_IN_NAME = re.compile(r"-(port|recipe|model|config|dtype|rules|seed)=.*")
+_SETTING_IN_NAME = re.compile(r"-(port|recipe|model|shrunk|config|dtype|rules|seed)=.*")
 _CHECK_AND_PORT = re.compile(rf"=\d+-(?:{'|'.join(CHECKS)})(.*)")
 
 

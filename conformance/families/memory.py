@@ -24,8 +24,12 @@ def require_memory(subject: Subject, world_size: int, check: str = "forward") ->
     if needed > present:
         raise Refusal(
             f"{weights:,} weights on {world_size} ranks need about {needed / 2**30:,.1f} GiB, "
-            f"and this machine has {present / 2**30:,.1f} GiB"
+            f"and this machine has {present / 2**30:,.1f} GiB{way_to_shrink(subject)}"
         )
+
+
+def way_to_shrink(subject: Subject) -> str:
+    return "; --hp-shrink judges a small model of its config" if subject.checkpoint else ""
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import modeling_rope_utils
 
 from conformance.families import usage
+from conformance.families.classes import config_class_of, model_from_checkpoint, model_from_config
 from conformance.families.copying import Copier
 from conformance.families.subject import SUBJECTS_CACHED, Fields, Subject
 from conformance.families.weights import cast_weights, freeze_some, randomise
@@ -38,13 +39,14 @@ def reference_config(subject: Subject) -> Any:
     if subject.checkpoint:
         values = transformers.PreTrainedConfig.get_config_dict(subject.checkpoint)[0]
         values.pop("model_type")
+        values.pop("auto_map", None)  # a folder that a port saves must not name code that it lacks
     else:
         tower = subject.family.tower if subject.packs_patches else ()
         own = tuple(field for field in subject.variant.fields if field[0] not in _IMPLEMENTATIONS)
         values = _with_fields({}, subject.family.fields + tower + own)
         if tower:
             values["vision_config"]["out_hidden_size"] = values["text_config"]["hidden_size"]
-    config_class = transformers.CONFIG_MAPPING[subject.family.name]
+    config_class = config_class_of(subject.family)
     if subject.overrides:
         _check_known(config_class(**copy.deepcopy(values)), subject.overrides)
     config = config_class(**_with_fields(values, subject.overrides))
@@ -59,8 +61,8 @@ def build_reference(subject: Subject) -> nn.Module:
     if not subject.checkpoint:
         return _copier(subject).copy()
     config = copy.deepcopy(reference_config(subject))
-    model, loaded = _auto_class(subject).from_pretrained(
-        subject.checkpoint, config=config, dtype=subject.dtype, output_loading_info=True, **_EXPERTS
+    model, loaded = model_from_checkpoint(
+        subject, config, dtype=subject.dtype, output_loading_info=True, **_EXPERTS
     )
     if missing := sorted(loaded["missing_keys"]):  # which would be drawn anew for each copy
         raise ValueError(f"it lacks weights of {type(model).__name__}, such as {missing[0]}")
@@ -122,7 +124,7 @@ def _copier(subject: Subject) -> Copier:
 
 def _from_config(subject: Subject) -> nn.Module:
     config = copy.deepcopy(reference_config(subject))
-    return _auto_class(subject).from_config(config, **_loading_options(subject))
+    return model_from_config(subject, config, **_loading_options(subject))
 
 
 def _loaded(model: Any, subject: Subject) -> nn.Module:
@@ -140,12 +142,6 @@ def _loading_options(subject: Subject) -> dict[str, str]:
 
 def _dropout_rate(subject: Subject) -> float:
     return _DROPOUT_RATE if subject.has_dropout else 0.0
-
-
-def _auto_class(subject: Subject) -> Any:
-    if subject.packs_patches:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def _with_fields(values: dict[str, Any], fields: Fields) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import re
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,19 +10,18 @@ from typing import Any
 import transformers
 from torch import nn
 
-from conformance.families.memory import machine_memory
+from conformance.families.memory import machine_memory, way_to_shrink
 from conformance.families.reference import count_weights
-from conformance.families.subject import Subject
+from conformance.families.subject import LAYER_COUNT, Subject
 from conformance.findings import Refusal
 
-_LAYER_COUNT = re.compile(r"(^|\.)((num|n)_\w*layers?|(en|de)coder_layers|depth)$")
 _WAY_OUT = "--hp-max-modules raises the limit"
 
 
 def weights_within(subject: Subject, max_modules: int) -> int:
     found = _weights_or_refusal(subject, max_modules)
     if isinstance(found, str):
-        raise Refusal(found)
+        raise Refusal(found + way_to_shrink(subject))
     return found
 
 
@@ -31,11 +29,11 @@ def weights_within(subject: Subject, max_modules: int) -> int:
 def _weights_or_refusal(subject: Subject, max_modules: int) -> int | str:
     """A refusal is cached too, for the variant's other cases."""
     # A config lists its layers' types, so even that must not be built.
-    for key, value in _flattened(_fields(subject)):
-        if _LAYER_COUNT.search(key) and isinstance(value, int) and value > max_modules:
+    for key, value in flattened(_fields(subject)):
+        if LAYER_COUNT.search(key) and isinstance(value, int) and value > max_modules:
             return f"with {key}={value} the model has more than {max_modules:,} modules; {_WAY_OUT}"
     try:
-        with _watching_growth(max_modules):
+        with watching_growth(max_modules, _WAY_OUT):
             return count_weights(subject)
     except Refusal as refusal:
         return str(refusal)
@@ -46,19 +44,19 @@ def _fields(subject: Subject) -> dict[str, Any]:
         transformers.PreTrainedConfig.get_config_dict(subject.checkpoint)[0] if subject.checkpoint else {}
     )
     given = {key: json.loads(text) for key, text in subject.variant.fields + subject.overrides}
-    return dict(_flattened(stored)) | given
+    return dict(flattened(stored)) | given
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
 @contextlib.contextmanager
-def _watching_growth(max_modules: int) -> Iterator[None]:
+def watching_growth(max_modules: int, way_out: str) -> Iterator[None]:
     modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
     counted: set[int] = set()
     allocated, room = 0, machine_memory() // 2
@@ -67,7 +65,7 @@ def _watching_growth(max_modules: int) -> Iterator[None]:
         if module is not None:
             modules[id(module)] = module
         if len(modules) > max_modules:
-            raise Refusal(f"the model has more than {max_modules:,} modules; {_WAY_OUT}")
+            raise Refusal(f"the model has more than {max_modules:,} modules; {way_out}")
 
     def on_parameter(owner: nn.Module, name: str, weight: nn.Parameter) -> None:
         """A user's builder runs on the CPU. A layer registers its weight before it fills the memory."""

@@ -1,6 +1,7 @@
 """All that decides a reference and its batches. Free of torch."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ BASE = Variant("base", about_sizes=True)
 # A case's own subject, and those with dropout on or in another dtype.
 SUBJECTS_CACHED = 3
 PIXEL_ARGUMENTS = ("pixel_values", "image_pixel_values")
+LAYER_COUNT = re.compile(r"(^|\.)((num|n)_\w*layers?|(en|de)coder_layers|depth)$")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,26 @@ class ImageInputs:
     tokens_field: str | None = None
     # Some models raise in `generate` once they emit the placeholder token themselves.
     in_prompts: bool = True
+
+
+@dataclass(frozen=True)
+class CustomCode:
+    """Classes that a config's `auto_map` names, in the folder or hub repository `place`."""
+
+    place: str
+    config_class: str | None
+    model_class: str
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """How a user's config became the small `config`. `changes` has each field's name, old and new JSON."""
+
+    changes: tuple[tuple[str, str, str], ...]
+    weights_before: int
+    weights_after: int
+    notes: tuple[str, ...]
+    config: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +95,13 @@ class Family:
     # For a text model that can have a tower: the fields that go with one.
     tower: Fields = ()
     images: ImageInputs | None = None
+    # Set only if the user trusts it.
+    code: CustomCode | None = None
+    shrinkage: Shrinkage | None = None
+    # For a shrunk model, which has no condition on its experts that would tell.
+    has_experts: bool = False
+    # Custom code for another version of transformers often trains, but fails in `generate`.
+    generates: bool = True
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.

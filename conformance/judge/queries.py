@@ -2,12 +2,14 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
-from conformance.families import discovery
+from conformance.families import discovery, shrinking
+from conformance.families.discovery.probing import Unusable
 from conformance.families.memory import machine_memory, require_memory
 from conformance.families.reference import build_reference
 from conformance.families.size import weights_within
-from conformance.families.subject import Family, Subject
+from conformance.families.subject import Family, Fields, Subject
 from conformance.findings import Failure, Refusal, Skip
 from conformance.judge.trial import IMPORT_SECONDS
 from conformance.plan.cases import PortSpec
@@ -34,6 +36,15 @@ def family_of(model_type: str) -> Family:
         return discovery.discover_family(model_type)
     except Skip as skip:
         return Family(model_type, skip_reason=str(skip))
+
+
+def shrunk_family(blank: Family, stored: dict[str, Any], overrides: Fields, seconds: float) -> Family | str:
+    """Or why the config can't be shrunk."""
+    try:
+        with own_time.limit(seconds):
+            return shrinking.shrunk_family(blank, stored, overrides)
+    except Unusable as error:
+        return str(error)
 
 
 def reference_problem(subject: Subject, limits: Limits, timeout: float) -> str | None:

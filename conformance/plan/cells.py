@@ -63,6 +63,9 @@ def default_cells(family: Family, axes: Axes) -> list[Cell]:
     meshes = own + further
     cells = cells_on(family, meshes[0]) if meshes else []
     for mesh in meshes[1:]:
+        if family.shrinkage:
+            cells += _of_a_shrunk_model(family, mesh, cells)
+            continue
         cells += _on_a_further_mesh(family, mesh, cells)
         # Without a tie, a window or odd lengths, these axes may take another path.
         if cells[-1].mesh != mesh or (mesh.size("pp", "dp", "cp") > 1 and str(mesh) != UNEVEN_CP):
@@ -103,6 +106,30 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
         for axis in mesh.names
         if troubles(condition, axis, mesh) and (condition, axis) not in met
     }
+    checks = _checks_on_a_further_axis(mesh, earlier)
+    for number, model in enumerate(_cover(family, wanted, mesh)):
+        if mesh.names == ["tp"]:  # some ranks share a head there, which a norm may count twice
+            yield Cell(model, mesh, (*_BRIEF, "step"), is_brief=True)
+        else:
+            yield Cell(model, mesh, _BRIEF if number else checks, is_brief=number > 0)
+
+
+def _of_a_shrunk_model(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> list[Cell]:
+    """`base` is the user's model, so it runs what the first merged model would."""
+    base = family.variants[0]
+    if mesh.names == ["tp"]:
+        return [Cell(base, mesh, (*_BRIEF, "step"), is_brief=True)]
+    if str(mesh) == UNEVEN_CP:
+        return [Cell(base, mesh, _BRIEF, is_brief=True)]
+    troubling = [each for each in shape_conditions(family) if _troubles_any(each, mesh, skip="tp")]
+    return [
+        Cell(base, mesh, _checks_on_a_further_axis(mesh, earlier)),
+        *(Cell(each, mesh, ("backward",), is_brief=True) for each in troubling),
+        *_with_usage_conditions(family, mesh),
+    ]
+
+
+def _checks_on_a_further_axis(mesh: Mesh, earlier: Sequence[Cell]) -> list[str]:
     checks = [*_EVERYDAY, "dropout"]
     if mesh.names != ["dp"]:  # which runs each module as it is
         checks.append("precision")
@@ -112,11 +139,7 @@ def _on_a_further_mesh(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> I
         checks.append("sampling")
     if mesh.size("pp", "fsdp") > 1:  # the weights are split in another way
         checks.append("checkpoint")
-    for number, model in enumerate(_cover(family, wanted, mesh)):
-        if mesh.names == ["tp"]:  # some ranks share a head there, which a norm may count twice
-            yield Cell(model, mesh, (*_BRIEF, "step"), is_brief=True)
-        else:
-            yield Cell(model, mesh, _BRIEF if number else checks, is_brief=number > 0)
+    return checks
 
 
 def _with_ordinary_sizes(family: Family, mesh: Mesh, earlier: Sequence[Cell]) -> list[Cell]:

@@ -88,7 +88,7 @@ def _within(axes: Axes, meshes: Iterable[str]) -> list[Mesh]:
 
 
 def _has_experts(family: Family) -> bool:
-    return any(each.name.endswith("_experts") for each in family.variants)
+    return family.has_experts or any(each.name.endswith("_experts") for each in family.variants)
 
 
 def _has_a_tower(family: Family) -> bool:

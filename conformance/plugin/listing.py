@@ -3,8 +3,10 @@
 import contextlib
 import textwrap
 
+import pytest
+
 from conformance.families.subject import EVERY_RULE
-from conformance.judge.process import JudgeProcess
+from conformance.judge.process import JudgeFailed, JudgeProcess
 from conformance.plan.cells import default_cells
 from conformance.plan.conditions import named_models
 from conformance.plan.default_meshes import full_meshes, own_meshes
@@ -12,17 +14,22 @@ from conformance.plan.limits import Limits
 from conformance.plan.selection import checks_of
 from conformance.plugin import options
 from conformance.plugin.settings.family_names import TP_PLAN_GROUP, known_families, named_families
-from conformance.plugin.settings.reading import read_port, with_declaration
+from conformance.plugin.settings.reading import read_port, read_shrunk_family, with_declaration
 from conformance.plugin.settings.request import Request
 from conformance.ports.built_in import LIBRARY_PORT
+from conformance.report.shrinkage import shrinkage_lines, shrinkage_record
 
 
 def listing(request: Request) -> str:
     with contextlib.closing(JudgeProcess()) as judge:
-        families = named_families(request, judge) or known_families(request)
+        try:
+            shrunk = read_shrunk_family(request, judge)
+        except JudgeFailed as failed:
+            raise pytest.UsageError(f"{failed}\n{failed.output}") from None
+        families = [shrunk] if shrunk else named_families(request, judge) or known_families(request)
         port = read_port(request, (request.values(options.PORT) or [LIBRARY_PORT])[0])
         declared = with_declaration(port, Limits(), 60, judge).declared
-    lines = []
+    lines = shrinkage_lines(shrinkage_record(families, request.value(options.SHRINK)))
     for family in families:
         lines.append(family.name + "".join(f" (group {group})" for group in family.groups))
         axes = declared.axes_for(family.name)

@@ -42,6 +42,12 @@ CONFIG = Option(
     "--hp-config", "hp_config", "KEY=VALUE", "set a config field to a JSON value in every variant", True
 )
 MODEL = Option("--hp-model", "hp_model", "PATH_OR_ID", "a real checkpoint in place of the small configs")
+SHRINK = Option(
+    "--hp-shrink",
+    "hp_shrink",
+    "PATH_OR_ID",
+    "a config.json, model folder or hub id, shrunk to a small model of the same structure",
+)
 RECIPE = Option("--hp-recipe", "hp_recipe", "FILE", "a recipe for the hyper_parallel and generated ports")
 LEVEL = Option(
     "--hp-level",
@@ -89,6 +95,7 @@ COV_FLOORS = Option(
 )
 FAIL_STALE = "--hp-fail-stale"
 PASSING_UPDATE = "--hp-passing-update"
+TRUST_REMOTE_CODE = "--hp-trust-remote-code"
 OPTIONS = (
     FAMILY,
     PORT,
@@ -97,6 +104,7 @@ OPTIONS = (
     VARIANT,
     CONFIG,
     MODEL,
+    SHRINK,
     RECIPE,
     LEVEL,
     DTYPE,
@@ -130,6 +138,9 @@ def add_options(parser: pytest.Parser) -> None:
     stale_help = "a snapshot or an entry of the passing list that no case has fails the run"
     group.addoption(FAIL_STALE, action="store_true", help=stale_help)
     parser.addini("hp_fail_stale", stale_help, type="bool")
+    trust_help = "run the custom modeling code of the model that --hp-shrink or --hp-model names"
+    group.addoption(TRUST_REMOTE_CODE, action="store_true", help=trust_help)
+    parser.addini("hp_trust_remote_code", trust_help, type="bool")
     group.addoption(PASSING_UPDATE, action="store_true", help="add the cases that pass to the passing list")
     group.addoption("--hp-list", action="store_true", help="list families, variants, meshes and checks")
 
@@ -147,5 +158,11 @@ def with_values_attached(args: Sequence[str]) -> list[str]:
 
 def is_asked_for(config: pytest.Config) -> bool:
     """The ini keys only give defaults: they must not turn a project's plain test run into ours."""
-    flags = ["--hp-strict", FAIL_STALE, PASSING_UPDATE, *(option.flag for option in OPTIONS)]
+    flags = [
+        "--hp-strict",
+        FAIL_STALE,
+        PASSING_UPDATE,
+        TRUST_REMOTE_CODE,
+        *(option.flag for option in OPTIONS),
+    ]
     return any(config.getoption(flag) for flag in flags)

@@ -13,6 +13,7 @@ from conformance.text import encodable
 _PLAIN = string.ascii_letters + string.digits + "/.:=_-"
 _PASSED_ON = (
     options.MODEL,
+    options.SHRINK,
     options.RECIPE,
     options.CONFIG,
     options.DTYPE,
@@ -28,7 +29,8 @@ _PASSED_ON = (
 def rerun_line(request: Request, case: Case, earlier_checks: Sequence[str] = ()) -> str:
     """For the folder in which pytest was started, where the same ini file applies."""
     subject = case.subject
-    words = ["pytest"] if subject.checkpoint else ["pytest", "--hp-family", subject.family.name]
+    is_users_model = subject.checkpoint or subject.family.shrinkage
+    words = ["pytest"] if is_users_model else ["pytest", "--hp-family", subject.family.name]
     # `inventory` maps the shards, for which a later check would give up the port that has run.
     checks = ",".join(["inventory", *earlier_checks, case.check]) if earlier_checks else case.check
     words += ["--hp-variant", subject.variant.name, "--hp-mesh", str(case.mesh), "--hp-check", checks]
@@ -39,6 +41,8 @@ def rerun_line(request: Request, case: Case, earlier_checks: Sequence[str] = ())
         if option != options.RECIPE or case.port.recipe:
             words += [word for value in request.typed.get(option, ()) for word in (option.flag, value)]
     words += ["--hp-strict"] * request.strict + [options.FAIL_STALE] * request.fails_stale
+    if subject.family.code:
+        words.append(options.TRUST_REMOTE_CODE)
     return shell_line(words)
 
 

@@ -20,6 +20,7 @@ from conformance.report.matrix import matrix_lines
 from conformance.report.ownership import in_the_way_of_a_report, in_the_way_of_coverage
 from conformance.report.pictures import Gallery
 from conformance.report.records import write_report
+from conformance.report.shrinkage import shrinkage_lines, shrinkage_record
 
 # The attributes of a test report that hold its records, the case's own first, and what the report may draw.
 RECORDS = "hp_records"
@@ -45,6 +46,7 @@ class Summary:
             "dtype": settings.dtype,
             "seed": settings.seed,
         }
+        self._shrunk = shrinkage_record(settings.families, settings.model_as_typed)
         self._gallery = Gallery()
         self._tables: dict[str, Any] | None = None
         self._written: list[str] = []
@@ -101,6 +103,7 @@ class Summary:
             return
         terminalreporter.write_sep("-", "conformance")
         lines = coverage_lines(self._tables) if self._tables else []
+        lines += shrinkage_lines(self._shrunk)
         lines += matrix_lines(self._records, terminalreporter.config.get_terminal_writer().fullwidth)
         for line in [*lines, *self._remarks(), *self._written]:
             terminalreporter.write_line(line)
@@ -150,6 +153,7 @@ class Summary:
                 gallery=self._gallery,
                 coverage=self._tables,
                 cluster=self._cluster,
+                shrunk=self._shrunk,
             )
         self._written_at = time.monotonic()
 

@@ -1,5 +1,6 @@
 """index.html: what report.json holds, as one file that needs no network and runs no script."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.resources import files
@@ -13,6 +14,7 @@ from conformance.report.markup import folded, table, tag
 from conformance.report.matrix import Record, by_row_and_mesh, in_order, tally
 from conformance.report.packing_picture import packing_picture
 from conformance.report.shard_picture import shard_picture
+from conformance.report.shrinkage import headline, shown
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FAILURES_OPEN = 10
@@ -38,6 +40,7 @@ def render(report: dict[str, Any]) -> str:
         "Failures": (
             _failure(cause, f"failure-{at}", at < _FAILURES_OPEN) for at, cause in enumerate(causes)
         ),
+        "What was shrunk": _shrinkage(report.get("shrunk")),
         "Not judged": _remarks(report["cases"]),
         "Weights on the ranks": _pictures(report["shards"], shard_picture, _SHARD_KEY),
         "The encoder's packing": _pictures(report["packing"], packing_picture, _PACKING_KEY),
@@ -108,6 +111,22 @@ def _failure(cause: Cause, anchor: str, is_open: bool) -> Element:
     if output := case.get("output"):
         content.append(folded("What the ranks printed", tag("pre", output), is_open=False))
     return folded(title, content, is_open=is_open)
+
+
+def _shrinkage(shrunk: dict[str, Any] | None) -> Iterator[Element]:
+    if shrunk:
+        yield tag("p", headline(shrunk))
+        rows = (
+            tag(
+                "tr",
+                tag("th", each["name"], scope="row"),
+                (tag("td", shown(each[end])) for end in ("from", "to")),
+            )
+            for each in shrunk["fields"]
+        )
+        yield table(["field", "from", "to"], rows, "shrunk")
+        yield from (tag("p", note) for note in shrunk["notes"])
+        yield folded("The small config", tag("pre", json.dumps(shrunk["config"], indent=1)))
 
 
 def _remarks(cases: list[Record]) -> Iterator[Element]:

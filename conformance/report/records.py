@@ -87,6 +87,7 @@ def write_report(
     gallery: Gallery | None = None,
     coverage: dict[str, Any] | None = None,
     cluster: Cluster | None = None,
+    shrunk: dict[str, Any] | None = None,
 ) -> None:
     report = {
         "schema": SCHEMA,
@@ -102,6 +103,7 @@ def write_report(
             "device": cluster.device_type,
             "backend": cluster.backend,
         },
+        "shrunk": shrunk,
         "cases": sorted(records, key=lambda record: record["id"]),
         **(gallery or Gallery()).fields(),
         "coverage": coverage,

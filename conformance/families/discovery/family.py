@@ -31,7 +31,7 @@ def discover_family(model_type: str, fields: Fields | None = None) -> Family:
     """Without `fields`, shrinks the default config. Raises `Skip` if no small reference works."""
     if model_type not in causal_lm_types():
         raise Skip(f"transformers has no causal language model of type {model_type!r}")
-    with _without_side_effects():
+    with without_side_effects():
         subject, base = _base(model_type, fields)
         return replace(
             subject.family, variants=(BASE, *_variants(subject, base), *_usages(subject, base.model))
@@ -40,7 +40,7 @@ def discover_family(model_type: str, fields: Fields | None = None) -> Family:
 
 def _base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
     subject, probe = _working_base(model_type, fields)
-    if takes_pixels(probe.model) and (seeing := _with_images(subject, shrinks=fields is None)):
+    if takes_pixels(probe.model) and (seeing := with_images(subject, shrinks=fields is None)):
         return seeing
     return subject, probe
 
@@ -50,23 +50,34 @@ def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Prob
     try:
         candidates = [fields] if fields is not None else _shrunk(model_type)
     except Exception as error:
-        raise Skip(f"{model_type} has no default config to shrink: {_describe(error)}") from error
+        raise Skip(f"{model_type} has no default config to shrink: {describe(error)}") from error
     errors = []
     for candidate in candidates:
-        # Eager attention gives NaN on left padding in float64.
-        for dtype in ("float64", "float32"):
-            subject = Subject(Family(model_type, candidate), dtype=dtype)
-            try:
-                probe = run_forward(subject)
-                probe.require_backward_and_generation()
-            except Exception as error:
-                errors.append(error)
-            else:
-                return subject, probe
-    raise Skip(f"no small config of {model_type} works: {_describe(errors[-1])}") from errors[-1]
+        try:
+            return working_probe(Subject(Family(model_type, candidate)))
+        except Exception as error:
+            errors.append(error)
+    raise Skip(f"no small config of {model_type} works: {describe(errors[-1])}") from errors[-1]
 
 
-def _with_images(subject: Subject, shrinks: bool) -> tuple[Subject, Probe] | None:
+def working_probe(subject: Subject) -> tuple[Subject, Probe]:
+    """In float32 if need be: eager attention gives NaN on left padding in float64."""
+    try:
+        probe = run_forward(subject)
+        probe.require_backward_and_generation()
+    except Exception:
+        if subject.dtype == "float32":
+            raise
+        return working_probe(replace(subject, dtype="float32"))
+    return subject, probe
+
+
+def run_conditions(subject: Subject, model: Any) -> list[Variant]:
+    """Those that leave the config as it is."""
+    return [*_odd_lengths(subject), *_usages(subject, model)]
+
+
+def with_images(subject: Subject, shrinks: bool) -> tuple[Subject, Probe] | None:
     """None if no batch with images works. The judge then lists the tower's weights as unreached."""
     family = subject.family
     try:
@@ -91,9 +102,13 @@ def _shrunk(model_type: str) -> list[Fields]:
     return [as_fields(shrink(default, keep_text_tokens)) for keep_text_tokens in (False, True)]
 
 
-def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
+def _odd_lengths(subject: Subject) -> Iterator[Variant]:
     if _changes_and_works(replace(subject, variant=_ODD_LENGTHS), None):
         yield _ODD_LENGTHS
+
+
+def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
+    yield from _odd_lengths(subject)
     config = reference_config(subject)
     decoder = config.get_text_config()
     prefix = next((f"{name}." for name, nested in nested_configs(config).items() if nested is decoder), "")
@@ -145,13 +160,13 @@ def _changes_and_works(subject: Subject, base: Probe | None) -> bool:
     return True
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     message = " ".join(str(error).split())[:300]
     return message if isinstance(error, Unusable) else f"{type(error).__name__}: {message}"
 
 
 @contextlib.contextmanager
-def _without_side_effects() -> Iterator[None]:
+def without_side_effects() -> Iterator[None]:
     """The result must not depend on the caller's grad mode or warning filters either."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.CRITICAL)

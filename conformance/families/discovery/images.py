@@ -16,7 +16,7 @@ _TOKENS_PER_IMAGE = r"\w*tokens_per_image"
 # Most tokens first: too many placeholders always raise, while too few may drop features unseen.
 _STRIDES = (1, 2, 4)
 # Apart from `sizes`, since a text model's config may have a tower that is never built.
-_SMALL = {
+SMALL_IMAGES = {
     r"patch_size|pooling_kernel_size": 2,
     r"image_size|crop_size": 12,
     _TOKENS_PER_IMAGE: 4,
@@ -36,14 +36,14 @@ def takes_pixels(model: Any) -> bool:
 
 def small_tower(default: Any) -> Values:
     """What to add to the shrunk fields of the `default` config. An optional tower is put in."""
-    values, tower = _sized(default, _SMALL), tower_config(default)
+    values, tower = _sized(default, SMALL_IMAGES), tower_config(default)
     if tower is default:
         return values
     own: Values = {}
     if tower is None:
         tower = default.sub_configs["vision_config"]()
         own = shrink(tower, keep_text_tokens=False)
-    own |= _sized(tower, _SMALL | _WIDTHS)
+    own |= _sized(tower, SMALL_IMAGES | _WIDTHS)
     # The layers that attend to the whole image, among windowed ones.
     own |= {name: [1] for name in declared_defaults(tower) if re.fullmatch(r"\w*att\w*_indexes", name)}
     return values | {f"vision_config.{name}": value for name, value in own.items()}

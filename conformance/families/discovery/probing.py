@@ -1,17 +1,15 @@
 """Runs the unmodified model of a config once, to see what it is and whether it works."""
 
-import copy
 import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from conformance.families.batches import IGNORED, make_batch
 from conformance.families.image_layouts import placeholder_id
-from conformance.families.reference import build_reference, reference_config
+from conformance.families.reference import build_reference, count_weights
 from conformance.families.subject import Subject
 from conformance.families.weights import seeded
 
@@ -29,7 +27,7 @@ class Unusable(Exception):
 class Probe:
     model: Any
     structure: list[Any]
-    prompts: dict[str, Any]
+    prompts: dict[str, Any] | None
     logits: Tensor
     loss: Tensor
 
@@ -41,6 +39,8 @@ class Probe:
     def require_backward_and_generation(self) -> None:
         self.loss.backward()
         _require_finite("gradients", [p.grad for p in self.model.parameters() if p.grad is not None])
+        if self.prompts is None:
+            return
         generated = self.model.generate(
             **self.prompts,
             max_new_tokens=2,
@@ -69,7 +69,7 @@ def run_forward(subject: Subject) -> Probe:
     output = model(**inputs, labels=labels, **auxiliary)
     logits = output.logits[real].detach()
     _require_finite("logits and loss", [logits, output.loss])
-    return Probe(model, _structure(model), prompts, logits, output.loss)
+    return Probe(model, _structure(model), prompts if subject.family.generates else None, logits, output.loss)
 
 
 def uses_images(subject: Subject, model: Any) -> bool:
@@ -92,10 +92,7 @@ def _text(subject: Subject, model: Any) -> dict[str, Any]:
 
 
 def _build(subject: Subject) -> Any:
-    with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(reference_config(subject)))
-    elements = sum(tensor.numel() for tensor in itertools.chain(outline.parameters(), outline.buffers()))
-    if elements > _MAX_ELEMENTS:
+    if (elements := count_weights(subject)) > _MAX_ELEMENTS:
         raise Unusable(f"it still has {elements:,} weights, and the limit is {_MAX_ELEMENTS:,}")
     return build_reference(subject)
 

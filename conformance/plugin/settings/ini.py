@@ -8,7 +8,7 @@ import pytest
 
 from conformance.plugin.options import OPTIONS
 
-_KEYS = ("hp_strict", "hp_fail_stale", *(option.ini for option in OPTIONS))
+_KEYS = ("hp_strict", "hp_fail_stale", "hp_trust_remote_code", *(option.ini for option in OPTIONS))
 # pytest leaves it in the value. The spaces tell it from a path's `#`, and quotes from a JSON string's.
 _BEFORE_A_COMMENT = re.compile(r'((?:"[^"]*"|[^"])*?)\s+[#;](?:\s.*)?')
 

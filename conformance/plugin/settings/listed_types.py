@@ -8,16 +8,17 @@ from pathlib import Path
 from conformance.plugin import options
 from conformance.plugin.settings.names import one_of
 
-_TABLE = re.compile(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = .*?^\)", re.MULTILINE | re.DOTALL)
+IMAGE_TEXT_MODELS = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
 
 
-def listed_types() -> list[str]:
+def listed_types(name: str = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES") -> list[str]:
     """Empty if transformers keeps its table elsewhere."""
     spec = importlib.util.find_spec("transformers")
     if not spec or not spec.origin:
         return []
     source = Path(spec.origin).parent / "models/auto/modeling_auto.py"
-    table = _TABLE.search(source.read_text("utf-8")) if source.is_file() else None
+    pattern = re.compile(rf"^{name} = .*?^\)", re.MULTILINE | re.DOTALL)
+    table = pattern.search(source.read_text("utf-8")) if source.is_file() else None
     return re.findall(r'\(\s*"([^"]+)"\s*,', table[0]) if table else []
 
 

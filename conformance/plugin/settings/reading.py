@@ -17,12 +17,12 @@ from conformance.baselines.passing import PassingList, read_ids
 from conformance.baselines.spellings import Speller, port_spellings
 from conformance.baselines.stored_cases import Stored, with_stored_cases
 from conformance.checks import CHECKS
-from conformance.families.subject import EVERY_RULE, Family
+from conformance.families.subject import EVERY_RULE, Family, Fields
 from conformance.judge.process import JudgeFailed, JudgeProcess
 from conformance.plan.cases import Case, PortSpec
 from conformance.plan.conditions import find_variant, named_models
 from conformance.plan.limits import Limits
-from conformance.plan.meshes import parse_mesh
+from conformance.plan.meshes import Mesh, parse_mesh
 from conformance.plan.selection import Selection, select_cases
 from conformance.plugin import options
 from conformance.plugin.options import Option
@@ -31,6 +31,7 @@ from conformance.plugin.settings.coverage_options import read_coverage_plan
 from conformance.plugin.settings.family_names import named_families
 from conformance.plugin.settings.names import one_of
 from conformance.plugin.settings.request import Request
+from conformance.plugin.settings.shrinking import shrunk_family
 from conformance.ports.built_in import BUILT_IN, GENERATED_PORT, LIBRARY_PORT, TRANSFORMERS_PORT
 from conformance.report.coverage_table import CoveragePlan
 from conformance.text import encodable
@@ -90,7 +91,7 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
     def choice(option: Option, *choices: str) -> str:
         return one_of(option, request.value(option) or choices[0], choices)
 
-    meshes = [_parsed(options.MESH, text, parse_mesh) for text in request.values(options.MESH)]
+    meshes = _meshes(request)
     listed = _passing(request)
     # Those from which a stored file may have named a port.
     folders = [request.folder, request.defaults_folder.resolve(), *([listed[0].parent] if listed else [])]
@@ -102,12 +103,12 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         meshes=list(dict.fromkeys(meshes)),
         checks=[one_of(options.CHECK, name, CHECKS) for name in request.names(options.CHECK)],
         variants=[],
-        overrides=tuple(_parsed(options.CONFIG, text, _field) for text in request.values(options.CONFIG)),
+        overrides=_overrides(request),
         checkpoint=None,
         level=choice(options.LEVEL, "quick", "full"),
         dtype=choice(options.DTYPE, "float64", "float32", "bfloat16"),
         seed=_parsed(options.SEED, request.value(options.SEED) or "0", _seed),
-        timeout=_parsed(options.TIMEOUT, request.value(options.TIMEOUT) or "60", _amount_of("seconds")),
+        timeout=_timeout(request),
         limits=_limits(request),
         rules=choice(options.RULES, LIBRARY_PORT, "torch"),
         strict=request.strict,
@@ -117,7 +118,7 @@ def _read(request: Request, judge: JudgeProcess) -> Settings:
         passing=None,
         updates_passing=request.updates_passing,
         coverage=read_coverage_plan(request),
-        model_as_typed=request.value(options.MODEL),
+        model_as_typed=request.value(options.SHRINK) or request.value(options.MODEL),
     )
     judge.keep_to(settings.limits)
     # The families come last, since they may have to wait for torch.
@@ -166,28 +167,62 @@ def _try_out(request: Request, settings: Settings, judge: JudgeProcess) -> None:
             asked = (settings.subject(family, variant), settings.limits, settings.timeout)
             if problem := judge.ask("conformance.judge.queries:reference_problem", *asked):
                 given = [
-                    f"{o.flag} {text}" for o in (options.MODEL, options.CONFIG) for text in request.values(o)
+                    f"{o.flag} {text}"
+                    for o in (options.SHRINK, options.MODEL, options.CONFIG)
+                    for text in request.values(o)
                 ]
                 named = " ".join(given) or f"{family.name} / {variant.name}"
                 raise pytest.UsageError(f"{named}: the reference can't be used: {problem}")
 
 
+def read_shrunk_family(request: Request, judge: JudgeProcess) -> Family | None:
+    if (typed := request.value(options.SHRINK)) is None:
+        return None
+    if request.value(options.MODEL) is not None:
+        raise options.SHRINK.error(typed, f"{options.MODEL.flag} names a model too; give one of them")
+    seconds = _limits(request).seconds_for_reference(_timeout(request))
+    family = shrunk_family(request, typed, _overrides(request), _meshes(request), seconds, judge)
+    _require_named(request, options.SHRINK, family, judge)
+    return family
+
+
 def _checkpoint_and_families(request: Request, judge: JudgeProcess) -> tuple[str | None, list[Family]]:
+    if shrunk := read_shrunk_family(request, judge):
+        return None, [shrunk]
     typed = request.value(options.MODEL)
     if typed is None:
         if families := named_families(request, judge):
             return None, families
         raise pytest.UsageError(
-            "say what to judge, with --hp-family or --hp-model; --hp-list shows the families"
+            "say what to judge, with --hp-family, --hp-shrink or --hp-model; --hp-list shows the families"
         )
     checkpoint, family = _parsed(
-        options.MODEL, typed, lambda text: find_checkpoint(text, request.path(options.MODEL, text))
+        options.MODEL,
+        typed,
+        lambda text: find_checkpoint(text, request.path(options.MODEL, text), request.trusts_remote_code),
     )
+    _require_named(request, options.MODEL, family, judge)
+    return checkpoint, [family]
+
+
+def _require_named(request: Request, option: Option, family: Family, judge: JudgeProcess) -> None:
     if options.FAMILY in request.typed and family.name not in [
         named.name for named in named_families(request, judge)
     ]:
-        raise options.MODEL.error(typed, f"it is a {family.name} model, which --hp-family does not name")
-    return checkpoint, [family]
+        problem = f"it is a {family.name} model, which --hp-family does not name"
+        raise option.error(request.values(option)[-1], problem)
+
+
+def _meshes(request: Request) -> list[Mesh]:
+    return [_parsed(options.MESH, text, parse_mesh) for text in request.values(options.MESH)]
+
+
+def _overrides(request: Request) -> Fields:
+    return tuple(_parsed(options.CONFIG, text, _field) for text in request.values(options.CONFIG))
+
+
+def _timeout(request: Request) -> float:
+    return _parsed(options.TIMEOUT, request.value(options.TIMEOUT) or "60", _amount_of("seconds"))
 
 
 def _known_failures(request: Request) -> list[KnownFailure]:

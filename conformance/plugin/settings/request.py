@@ -7,7 +7,16 @@ import pytest
 
 from conformance.families.registry import registered_families
 from conformance.families.subject import Family
-from conformance.plugin.options import FAIL_STALE, OPTIONS, PASSING_UPDATE, Option
+from conformance.plugin.options import (
+    FAIL_STALE,
+    FAMILY,
+    MODEL,
+    OPTIONS,
+    PASSING_UPDATE,
+    SHRINK,
+    TRUST_REMOTE_CODE,
+    Option,
+)
 from conformance.plugin.settings.ini import ini_value, refuse_misspelt_keys
 
 
@@ -23,6 +32,7 @@ class Request:
     defaults_folder: Path = Path()
     fails_stale: bool = False
     updates_passing: bool = False
+    trusts_remote_code: bool = False
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Request":
@@ -32,10 +42,16 @@ class Request:
             families = registered_families(config.hook.pytest_hp_families(config=config))
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
+        typed = {option: config.getoption(option.flag) for option in OPTIONS if config.getoption(option.flag)}
+        # A model on the command line takes the place of the ini file's, and is not the one that it trusts.
+        names_a_model = SHRINK in typed or MODEL in typed
+        if names_a_model:
+            ini.pop(MODEL, None)
+        if names_a_model or FAMILY in typed:
+            ini.pop(SHRINK, None)
+        ini_trusts = ini_value(config, "hp_trust_remote_code") and not names_a_model
         return cls(
-            typed={
-                option: config.getoption(option.flag) for option in OPTIONS if config.getoption(option.flag)
-            },
+            typed=typed,
             folder=config.invocation_params.dir,
             users_families=families,
             strict=config.getoption("--hp-strict") or ini_value(config, "hp_strict"),
@@ -43,6 +59,7 @@ class Request:
             defaults_folder=config.inipath.parent if config.inipath else config.invocation_params.dir,
             fails_stale=config.getoption(FAIL_STALE) or ini_value(config, "hp_fail_stale"),
             updates_passing=config.getoption(PASSING_UPDATE),
+            trusts_remote_code=config.getoption(TRUST_REMOTE_CODE) or ini_trusts,
         )
 
     def values(self, option: Option) -> list[str]:
