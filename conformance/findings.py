@@ -44,6 +44,11 @@ class Failure(Exception):
     def __str__(self) -> str:
         return self.finding.message
 
+    def with_line(self, line: str) -> "Failure":
+        """Adds it to the message."""
+        self.finding = replace(self.finding, message=f"{self.finding.message}\n{line}")
+        return self
+
 
 class RankRaised(Failure):
     """`error_types` are the names of the exception's class and of its bases."""
@@ -68,6 +73,7 @@ class Outcome:
     """A case's result. `facts` is what its snapshot holds, and `output` what the ranks printed.
 
     `earlier_checks` had run on the same built port. `unreached` are the weights that no batch reached.
+    `declined` are the features and conditions that the port was not asked for.
     """
 
     status: Status
@@ -79,6 +85,7 @@ class Outcome:
     earlier_checks: tuple[str, ...] = ()
     is_refused_by_the_port: bool = False
     unreached: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
 
     def encodable(self) -> "Outcome":
         """A port's messages and names may quote a file name that is not UTF-8."""

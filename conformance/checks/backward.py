@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from conformance.checks import trainer_loss
 from conformance.checks.idle_axes import idle_axes, idle_failure, is_bookkeeping
 from conformance.checks.labelled_step import labelled_steps
-from conformance.families.batches import batch_names
+from conformance.families.batches import asked_or_unmasked, batch_names, is_asked
+from conformance.families.features import LABELS
 from conformance.families.reference import auxiliary_loss_options
 from conformance.families.subject import BASE
 from conformance.judge import added_weights
@@ -17,10 +18,9 @@ from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import Holdings, build_and_map
 from conformance.judge.trial import Trial
 from conformance.ranks.journal import Call
-from conformance.worker.rows import Rows, field_of
+from conformance.worker.rows import Rows
 
 LEAVES_THE_PORT_UNCHANGED = True
-_LABELLED = "right-padded"
 _FEW_LABELS = "a batch in which some ranks have no label"
 
 
@@ -28,17 +28,19 @@ def run(trial: Trial) -> dict[str, list[str]]:
     holdings = build_and_map(trial)
     added_weights.judge_start(trial, holdings)
     case, names = trial.case, batch_names(trial.case.subject)
-    with_labels = _LABELLED in names and "train_step" not in trial.hooks
+    has_labels = not case.subject.family.batch_builder
+    labelled = asked_or_unmasked(case.subject, "right-padded")
+    with_labels = has_labels and _takes_labels(trial)
     # The call with labels shows only a loss, and `forward` may have left all logits to this check.
-    is_covered = with_labels and not case.subject.variant.merges
-    accumulated = tuple(name for name in names if name != _LABELLED or not is_covered)
+    is_covered = with_labels and not case.subject.variant.merges and labelled != "unmasked"
+    accumulated = tuple(name for name in names if name != labelled or not is_covered)
     first = _accumulating(trial, f"{len(accumulated)} accumulated batches", accumulated)
     collectives = journals = judge_program(trial, first, holdings)
     if with_labels:
         collectives = judge_program(
-            trial, Program("a call with labels=", _with_labels, (_LABELLED,)), holdings
+            trial, Program("a call with labels=", _with_labels, (labelled,)), holdings
         )
-    if _LABELLED in names:
+    if has_labels:
         _judge_further_losses(trial, holdings)
     _require_every_axis_used(trial, holdings, journals, first)
     trial.note_unreached_weights()
@@ -47,17 +49,23 @@ def run(trial: Trial) -> dict[str, list[str]]:
     return {"collectives": [f"{len(list(run))} x {call}" for call, run in schedule]}
 
 
+def _takes_labels(trial: Trial) -> bool:
+    return "train_step" not in trial.hooks and trial.asks_for(LABELS)
+
+
 def _judge_further_losses(trial: Trial, holdings: Holdings) -> None:
     case = trial.case
     is_base = case.subject.variant == BASE
     # Under tp alone, no condition changes which rank has which labels.
     with_few_labels = not case.is_brief and (is_base or case.mesh.names != ["tp"])
-    if "train_step" in trial.hooks:
+    if not _takes_labels(trial):
         if with_few_labels:
             judge_program(trial, _accumulating(trial, _FEW_LABELS, ("partly unlabelled",)), holdings)
     else:
         # A loss over replicas may mistake packed rows, so it meets them on any model.
-        if is_base or (case.mesh.data_shards > 1 and not case.is_brief):
+        if is_asked(case.subject, "packed") and (
+            is_base or (case.mesh.data_shards > 1 and not case.is_brief)
+        ):
             judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
         if with_few_labels:
             judge_program(trial, Program(_FEW_LABELS, _with_labels, ("prompt-masked",)), holdings)
@@ -102,8 +110,5 @@ def _accumulate(model: nn.Module, rows: Rows, *names: str) -> dict[str, Tensor]:
 
 def _with_labels(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
     batch = rows.batch(name, model)
-    output = model.train()(**batch.inputs, labels=batch.labels, **auxiliary_loss_options(rows.subject))
-    loss = field_of(output, "loss", ())
-    loss.backward()
-    rows.port.sync_gradients(model)
-    return {"loss": loss}
+    inputs = {**batch.inputs, "labels": batch.labels, **auxiliary_loss_options(rows.subject)}
+    return {"loss": rows.train_on_own_loss(model, inputs)}

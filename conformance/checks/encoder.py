@@ -106,7 +106,7 @@ def _embedded_patches(name: str) -> list[int | None]:
     entered: list[list[float]] = []
     embedding = _patch_embedding(built.model)
     with embedding.register_forward_pre_hook(lambda _, args: entered.extend(args[0].tolist())):
-        built.model(**on_device(batch.inputs))
+        built.port.call(built.model, **on_device(batch.inputs))
     return [numbers.get(tuple(patch)) for patch in entered]
 
 

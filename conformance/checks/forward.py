@@ -24,13 +24,14 @@ def run(trial: Trial) -> None:
 
 @torch.no_grad()
 def without_gradients(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
-    return _results(model.eval(), rows, name)
+    return _results(model, rows, name, training=False)
 
 
 def _in_training(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
-    return _results(model.train(), rows, name)
+    return _results(model, rows, name, training=True)
 
 
-def _results(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
+def _results(model: nn.Module, rows: Rows, name: str, *, training: bool) -> dict[str, Tensor]:
     batch = rows.batch(name, model)
-    return rows.results(batch, model(**batch.inputs))
+    output = rows.call(model, batch.inputs, training=training)
+    return {} if output is None else rows.results(batch, output)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from conformance.checks import beam_search
+from conformance.families.features import BEAM_SEARCH, SINGLE_ROW_GENERATION, UNCACHED_GENERATION
 from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
 from conformance.judge import decoding
@@ -14,7 +15,6 @@ from conformance.judge.decoding import Decoded, Truth
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case
 from conformance.ports.contract import prefix_length
-from conformance.ports.declaration import BEAM_SEARCH, SINGLE_ROW_GENERATION, UNCACHED_GENERATION
 from conformance.reference.expectations import exact_reference, remembered
 
 LEAVES_THE_PORT_UNCHANGED = True
@@ -39,9 +39,10 @@ def run(trial: Trial) -> dict[str, list[str]] | None:
             _judge(trial, method, calls, f"generation {how}, on the {name} batch")
     for mode in (_UNCACHED, _ALONE) if goes_further and not subject.checkpoint else ():
         method, title = list(loops.items())[-1]
-        with trial.unless_declined(_OFFERS[mode], f"generation {mode}"):
-            _judge(trial, method, _by_shard(trial, "prompts", mode), f"{title} {mode}")
-    if goes_further and not subject.checkpoint:
+        if trial.asks_for(_OFFERS[mode]):
+            with trial.unless_declined(_OFFERS[mode], f"generation {mode}"):
+                _judge(trial, method, _by_shard(trial, "prompts", mode), f"{title} {mode}")
+    if goes_further and not subject.checkpoint and trial.asks_for(BEAM_SEARCH):
         with trial.unless_declined(BEAM_SEARCH, "beam search"):
             beam_search.judge(trial)
     if decoded.logits is None:

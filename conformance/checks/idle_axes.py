@@ -4,6 +4,7 @@ from conformance.findings import Failure
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
 from conformance.ranks.journal import Call
+from conformance.worker import logits
 
 
 def idle_axes(trial: Trial, holdings: Holdings, journals: list[list[Call]]) -> list[str]:
@@ -29,7 +30,8 @@ def idle_failure(trial: Trial, axis: str) -> Failure:
 
 
 def is_bookkeeping(trial: Trial, call: Call) -> bool:
-    return any(file in call.caller for file in trial.port.bookkeeping)
+    """The judge's own joining of split logits counts as such."""
+    return any(file in call.caller for file in (*trial.port.bookkeeping, logits.__file__))
 
 
 def _moves_data(trial: Trial, call: Call) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from conformance.families.batches import IGNORED, Batch
+from conformance.families.batches import IGNORED, Batch, is_asked
 from conformance.families.reference import auxiliary_loss_options, reference_config
 from conformance.families.subject import Subject
 from conformance.judge.programs import Program
@@ -25,10 +25,11 @@ def labelled_steps(trial: Trial) -> list[Program]:
     if "train_with_own_step" not in trial.hooks:
         return []
     how = " with activation checkpointing" if trial.case.subject.variant.odd_lengths else ""
-    programs = [Program(f"train_with_own_step{how}", _step, _BATCHES)]
+    names = tuple(name for name in _BATCHES if is_asked(trial.case.subject, name))
+    programs = [Program(f"train_with_own_step{how}", _step, names)]
     if trial.case.mesh.size("pp") > 1:
         programs.append(
-            Program(f"train_with_own_step under GPipe{how}", _step_under_gpipe, _BATCHES, same_as=programs[0])
+            Program(f"train_with_own_step under GPipe{how}", _step_under_gpipe, names, same_as=programs[0])
         )
     return programs
 

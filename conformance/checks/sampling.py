@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conformance.compare.distributions import Filters, distribution_problem
+from conformance.families.features import SAMPLING_FILTERS
 from conformance.families.subject import Subject
 from conformance.findings import Failure
 from conformance.judge import decoding
 from conformance.judge.decoding import Decoded, Truth
 from conformance.judge.trial import Trial
-from conformance.ports.declaration import SAMPLING_FILTERS
 from conformance.reference.expectations import remembered
 
 LEAVES_THE_PORT_UNCHANGED = True
@@ -31,8 +31,9 @@ def run(trial: Trial) -> None:
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
-    with trial.unless_declined(SAMPLING_FILTERS, f"sampling with {_FILTERS}"):
-        _judge_distribution(trial)
+    if trial.asks_for(SAMPLING_FILTERS):
+        with trial.unless_declined(SAMPLING_FILTERS, f"sampling with {_FILTERS}"):
+            _judge_distribution(trial)
 
 
 def _judge(trial: Trial, options: dict[str, Any]) -> None:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from conformance.families.batches import IGNORED, make_batch
+from conformance.families.features import TRAINER_LOSS
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
-from conformance.ports.declaration import TRAINER_LOSS
-from conformance.worker.rows import Rows, field_of
+from conformance.worker.rows import Rows
 
 _KEYWORDS = "shift_labels= and num_items_in_batch="
 # A trainer counts the labels of the step's other batches too.
@@ -18,6 +18,8 @@ _LABELS_ELSEWHERE = 5
 
 
 def judge(trial: Trial, holdings: Holdings) -> None:
+    if not trial.asks_for(TRAINER_LOSS):
+        return
     parameters = inspect.signature(holdings.reference.forward).parameters.values()
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
         trial.notes.append(f"the reference takes no {_KEYWORDS}, so the port was not asked to")
@@ -32,10 +34,5 @@ def _call(model: nn.Module, rows: Rows, name: str) -> dict[str, Tensor]:
     targets = [make_batch(rows.subject, name, shard).targets for shard in range(rows.shards)]
     count = sum(int((own != IGNORED).sum()) for own in targets if own is not None) + _LABELS_ELSEWHERE
     ids = batch.inputs["input_ids"]
-    output = model.train()(
-        **batch.inputs, labels=ids, shift_labels=batch.targets, num_items_in_batch=torch.tensor(count).to(ids)
-    )
-    loss = field_of(output, "loss", ())
-    loss.backward()
-    rows.port.sync_gradients(model)
-    return {"loss": loss}
+    labels = {"labels": ids, "shift_labels": batch.targets, "num_items_in_batch": torch.tensor(count).to(ids)}
+    return {"loss": rows.train_on_own_loss(model, batch.inputs | labels)}

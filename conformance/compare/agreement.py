@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -58,6 +58,15 @@ def agreement(
         if sums and _wrong_ranks(sums, reference, expected.bound * len(teams[0])) == []:
             return Agreement(Fit.PARTIAL, tuple(found))
     return Agreement(Fit.WRONG, tuple(wrong), _details(found, expected, defined), alike)
+
+
+def may_make_up(tensors: Collection[Tensor], reference: Tensor) -> bool:
+    """By their shapes. A module of the port's own may work on something else, such as routed tokens."""
+    shapes = [_like(tensor, reference).shape for tensor in tensors]
+    return all(len(shape) == reference.ndim for shape in shapes) and all(
+        0 < max(sizes) <= whole and sum(sizes) % whole == 0
+        for whole, *sizes in zip(reference.shape, *shapes, strict=True)
+    )
 
 
 def _like(tensor: Tensor, reference: Tensor) -> Tensor:
@@ -116,7 +125,7 @@ def _covered_by_slice(tensor: Tensor, reference: Tensor, bound: float) -> Tensor
         free, chunked = -1, cut
     covered = torch.zeros_like(reference, dtype=torch.bool)
     for starts in itertools.product(
-        *(_chunk_starts(tensor.shape[dim], reference.shape[dim]) for dim in chunked)
+        *(chunk_starts(tensor.shape[dim], reference.shape[dim]) for dim in chunked)
     ):
         window, marks = reference, covered
         for dim, start in zip(chunked, starts, strict=True):
@@ -129,7 +138,7 @@ def _covered_by_slice(tensor: Tensor, reference: Tensor, bound: float) -> Tensor
     return covered
 
 
-def _chunk_starts(length: int, whole: int) -> set[int]:
+def chunk_starts(length: int, whole: int) -> set[int]:
     return {*range(0, whole - length, length), whole - length}
 
 

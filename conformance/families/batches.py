@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.families import features
 from conformance.families.image_layouts import draw_images, placeholder_id, tower_config
 from conformance.families.reference import has_experts, reference_config
 from conformance.families.subject import PIXEL_ARGUMENTS, ImageInputs, Subject
@@ -80,7 +81,15 @@ def batch_names(subject: Subject) -> list[str]:
     if subject.family.batch_builder:
         return list(_USERS_BATCHES)
     names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
-    return names + ["mixed images"] * subject.trains_on_images
+    return [name for name in names if is_asked(subject, name)] + ["mixed images"] * subject.trains_on_images
+
+
+def is_asked(subject: Subject, batch: str) -> bool:
+    return features.OF_BATCH.get(batch) not in subject.declined
+
+
+def asked_or_unmasked(subject: Subject, batch: str) -> str:
+    return batch if is_asked(subject, batch) else "unmasked"
 
 
 def image_sets(subject: Subject) -> dict[str, ImageSet]:
@@ -113,6 +122,8 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
                 for key, value in inputs.items()
             }
     ids = inputs["input_ids"]
+    if features.LEFT_PADDING in subject.declined and name != "right-padded" and "attention_mask" in inputs:
+        inputs["attention_mask"] = torch.ones_like(ids)
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
     # Later shards have fewer targets, so that a mean of the ranks' means is wrong.
     counted = real & (torch.randint(8 + 2 * shard, ids.shape, generator=generator) < 7)

@@ -17,6 +17,7 @@ from transformers import modeling_rope_utils
 from conformance.families import usage
 from conformance.families.classes import config_class_of, model_from_checkpoint, model_from_config
 from conformance.families.copying import Copier
+from conformance.families.features import AUXILIARY_LOSS
 from conformance.families.subject import SUBJECTS_CACHED, Fields, Subject
 from conformance.families.weights import cast_weights, freeze_some, randomise
 from conformance.importing import load_object
@@ -93,7 +94,7 @@ def auxiliary_loss_options(subject: Subject) -> dict[str, bool]:
     has_it = has_experts(subject) and hasattr(
         reference_config(subject).get_text_config(), "router_aux_loss_coef"
     )
-    return {"output_router_logits": True} if has_it else {}
+    return {"output_router_logits": True} if has_it and AUXILIARY_LOSS not in subject.declined else {}
 
 
 @functools.lru_cache(SUBJECTS_CACHED)

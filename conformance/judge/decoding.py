@@ -86,8 +86,9 @@ def decode_on_port(
 ) -> Decoded:
     built = on_rank.built()
     arguments = on_device(arguments_by_shard[built.shard])
+    built.model.eval()
     with on_rank.following(routings[built.shard] if routings else None):
-        result = getattr(built.port, method)(built.model.eval(), **arguments)
+        result = getattr(built.port, method)(built.model, **arguments)
     return decoded_from(result, arguments)
 
 

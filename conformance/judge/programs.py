@@ -13,6 +13,7 @@ from conformance.families.weights import buffers_kept
 from conformance.findings import Failure
 from conformance.judge import added_weights, frozen_weights
 from conformance.judge.locating import Replay, locate_backward, locate_forward
+from conformance.judge.locating.port_names import with_port_name
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
 from conformance.ranks.journal import Call
@@ -70,7 +71,7 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
         for shard, name in outputs:
             if name.endswith(".grad") != of_backward_pass:
                 continue
-            found = {rank: by_rank[rank].get(name) for rank in trial.ranks_of_shard(shard)}
+            found = trial.outputs_of_shard(shard, name, by_rank)
             if name.startswith(program.optional):
                 found = {rank: tensor for rank, tensor in found.items() if tensor is not None or not is_piped}
                 if all(tensor is None for tensor in found.values()):
@@ -87,7 +88,12 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
     try:
         compare_outputs(of_backward_pass=False)
     except Failure as failure:
-        raise locate_forward(trial, replay_of(trial, program, failure), failure) from None
+        located = locate_forward(trial, replay_of(trial, program, failure), failure, seeks_slips=True)
+        if trial.case.subject.dtype != "bfloat16" and _are_rounded_to_bfloat16(
+            by_rank[failure.finding.ranks[0]]
+        ):
+            located.with_line("a port that computes in bfloat16 declares mixed_precision=True")
+        raise located from None
     if holdings:
         gradients = {
             name: tensor
@@ -95,16 +101,25 @@ def judge_program(trial: Trial, program: Program, holdings: Holdings | None = No
             if shard is None and name not in holdings.frozen_by_the_port
         }
         found = trial.fetch(local_state.take_gradients)
+        if trial.hides_its_state:  # only a new one has no gradients
+            trial.build_port()
         frozen_weights.require_no_gradients(holdings, found)
         wrong = misfits(found, holdings.pieces, gradients, "gradients")
         if wrong:
-            first = gradient_failure(wrong, len(gradients), program.title)
+            first = with_port_name(gradient_failure(wrong, len(gradients), program.title), holdings)
+            if not trial.hides_its_state and all(each is None for own in found for each in own.values()):
+                raise first.with_line("a port that keeps them outside .grad overrides Port.gradients")
             right = {name for name, tensor in gradients.items() if tensor.bound < tensor.scale} - wrong.keys()
             raise locate_backward(trial, replay_of(trial, program, first), first, right)
         added_weights.judge_gradients(trial, holdings, found, program.title)
         trial.relies_on_most(gradients.values())
     compare_outputs(of_backward_pass=True)
     return collectives
+
+
+def _are_rounded_to_bfloat16(outputs: dict[str, Tensor]) -> bool:
+    telling = [each for each in outputs.values() if each.numel() > 1 and each.any()]
+    return bool(telling) and all(each.equal(each.bfloat16().to(each.dtype)) for each in telling)
 
 
 def replay_of(trial: Trial, program: Program, failure: Failure) -> Replay:

@@ -1,6 +1,7 @@
 """Which rank holds which reference elements."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,8 +28,16 @@ class Holdings:
 
     def count_on(self, rank: int) -> int:
         """Of the reference's elements, each once."""
-        own = ([each.reference_index for each in held if each.rank == rank] for held in self.pieces.values())
+        own = (
+            [each.reference_index for each in pieces if each.rank == rank] for pieces in self.pieces.values()
+        )
         return sum(len(torch.cat(indices).unique()) for indices in own if indices)
+
+    @cached_property
+    def lacks_elements(self) -> bool:
+        return not all(
+            held(weight, self.pieces[name]).all() for name, weight in weights_of(self.reference).items()
+        )
 
     @cached_property
     def unmapped_state(self) -> list[str]:
@@ -78,6 +87,14 @@ def build_and_map(trial: Trial) -> Holdings:
 
 def shard_map(trial: Trial) -> Holdings:
     """For a check that builds the port in its own way."""
+    holdings = partial_shard_map(trial)
+    for name, weight in weights_of(holdings.reference).items() if holdings.lacks_elements else ():
+        _require_held(name, weight, holdings.pieces[name], trial)
+    return holdings
+
+
+def partial_shard_map(trial: Trial) -> Holdings:
+    """Of as much of the reference as the port holds."""
     case = trial.case
 
     def compute() -> Holdings:
@@ -106,10 +123,9 @@ def _holdings(trial: Trial, numbers: list[dict[str, Tensor]]) -> Holdings:
                     pieces[piece.reference_name].append(piece)
     for name, ranks in on_meta.items():
         raise Failure("structure", name, ranks, f"{name} is left on the meta device, on {name_ranks(ranks)}")
-    for name, weight in weights.items():
-        pieces[name] = _without_spare_copies(pieces[name], by_rank)
-        _require_held(name, weight, pieces[name], range(len(by_rank)))
-    return Holdings(reference, by_rank, pieces)
+    return Holdings(
+        reference, by_rank, {name: _without_spare_copies(own, by_rank) for name, own in pieces.items()}
+    )
 
 
 def _without_spare_copies(pieces: list[Piece], by_rank: list[dict[str, LocalTensor]]) -> list[Piece]:
@@ -124,15 +140,22 @@ def _without_spare_copies(pieces: list[Piece], by_rank: list[dict[str, LocalTens
     return [piece for piece in pieces if not is_spare(piece)]
 
 
-def _require_held(name: str, weight: Tensor, pieces: list[Piece], ranks: range) -> None:
-    held = torch.zeros(weight.numel(), dtype=torch.bool)
+def held(weight: Tensor, pieces: Iterable[Piece]) -> Tensor:
+    """Which of its elements are in one of the pieces."""
+    marks = torch.zeros(weight.numel(), dtype=torch.bool)
     for piece in pieces:
-        held[piece.reference_index] = True
-    if not held.all():
-        first = (~held).view(weight.shape).nonzero()[0].tolist()
-        message = (
-            f"no rank holds {int((~held).sum())} of the {weight.numel()} elements of {name}, "
-            f"the first at {first}\nthe port dropped, changed or re-initialised them"
-            "; a port that scales them says so in rescaled_weights"
-        )
-        raise Failure("structure", name, ranks, message)
+        marks[piece.reference_index] = True
+    return marks.view(weight.shape)
+
+
+def _require_held(name: str, weight: Tensor, pieces: list[Piece], trial: Trial) -> None:
+    if (missing := ~held(weight, pieces)).any():
+        lines = [
+            f"no rank holds {int(missing.sum())} of the {weight.numel()} elements of {name}, "
+            f"the first at {missing.nonzero()[0].tolist()}",
+            "the port dropped, changed or re-initialised them"
+            "; a port that scales them says so in rescaled_weights",
+        ]
+        if not pieces and "weights" not in trial.hooks:
+            lines.append("a port that keeps them outside its parameters overrides Port.weights")
+        raise Failure("structure", name, range(trial.pool.world_size), "\n".join(lines))

@@ -66,6 +66,8 @@ class Slope:
 
     @property
     def is_visible(self) -> bool:
+        if self._trial.case.subject.dtype == "bfloat16":  # a step beyond its rounding is no longer straight
+            return False
         return self._loss is not None and _product(self._gradients, self._gradients) > 0
 
     def rate(self, direction: float) -> float:

@@ -1,17 +1,21 @@
 """A case in progress, in the judge's process."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from conformance.compare.bounds import Expected
+from conformance.families.features import DROPOUT
 from conformance.families.subject import Subject
 from conformance.findings import Failure, RankRaised, Refusal, Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
+from conformance.ports.declaration import EITHER_SEEDING
 from conformance.ports.loading import describe_port
 from conformance.ranks.pool import RankPool
 from conformance.reference.reach import unreached_weights
@@ -63,6 +67,9 @@ class Trial:
         finally:
             self.case = own
 
+    def asks_for(self, feature: str) -> bool:
+        return feature not in self.case.subject.declined
+
     @contextmanager
     def unless_declined(self, offer: str, what: str) -> Iterator[None]:
         """A port may raise NotImplementedError in the block, unless it has declared that `offer`."""
@@ -72,14 +79,19 @@ class Trial:
             if offer in self.offers:
                 raise
             if not isinstance(failure, RankRaised) or NotImplementedError.__name__ not in failure.error_types:
-                way_out = f"a port that has no {what} may raise NotImplementedError for it"
-                failure.finding = replace(failure.finding, message=f"{failure.finding.message}\n{way_out}")
+                name = DROPOUT if offer == EITHER_SEEDING else offer
+                failure.with_line(f'a port that has no {what} declares declines=["{name}"]')
                 raise
             self.notes.append(f"the port has no {what}")
             self.build_port()  # the error has ended its ranks
 
     def build_port(self) -> None:
         self.earlier_checks = self.pool.run(on_rank.build, self.case)[0] or self.earlier_checks
+
+    @property
+    def hides_its_state(self) -> bool:
+        """The judge can read such a port's weights and gradients, but not write or clear them."""
+        return bool({"weights", "gradients"} & self.hooks)
 
     def run_own_check(self, name: str) -> Any:
         return resolve_name(target)(self) if (target := self.port.own_checks.get(name)) else None
@@ -117,6 +129,18 @@ class Trial:
 
     def ranks_of_shard(self, shard: int) -> list[int]:
         return [rank for rank in range(self.pool.world_size) if self.case.mesh.data_shard(rank) == shard]
+
+    def outputs_of_shard(
+        self, shard: int, name: str, by_rank: Sequence[Mapping[str, Tensor]]
+    ) -> dict[int, Tensor | None]:
+        """With a `call` of the port's own, stages before the last need not show any."""
+        mesh = self.case.mesh
+        last_stage = range(mesh.world_size - mesh.world_size // mesh.size("pp"), mesh.world_size)
+        return {
+            rank: by_rank[rank].get(name)
+            for rank in self.ranks_of_shard(shard)
+            if name in by_rank[rank] or rank in last_stage or "call" not in self.hooks
+        }
 
     def relies_on(self, output: Expected) -> None:
         self._bounds_are_telling.append(output.is_telling)

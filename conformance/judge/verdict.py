@@ -11,6 +11,7 @@ from conformance.families.size import weights_within
 from conformance.families.subject import EVERY_RULE
 from conformance.families.usage import FLOAT32
 from conformance.findings import THE_REFERENCE, Failure, Finding, Outcome, RankRaised, Refusal, Skip
+from conformance.judge import declining
 from conformance.judge.added_weights import NoisyReplicas
 from conformance.judge.trial import Trial
 from conformance.plan.cases import Case, PortSpec
@@ -93,13 +94,16 @@ def _place_of(outcome: Outcome) -> tuple[str, str] | None:
 
 def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tuple[Outcome, bool]:
     """And whether float64 may be why it failed."""
-    notes, subject, trial = [], case.subject, None
+    notes: list[str] = []
+    subject, trial = case.subject, None
     try:
+        trial = Trial(case, pool, pool_for, notes)
+        subject = asked = declining.subject_for(case, trial.port.declared, notes)
         if subject.family != EVERY_RULE:
             subject = runnable(subject)
-        if subject.dtype != case.subject.dtype and not subject.has(FLOAT32):
+        if subject.dtype != asked.dtype and not subject.has(FLOAT32):
             notes.append("the reference doesn't run in float64, so it was judged in float32")
-        trial = Trial(replace(case, subject=subject), pool, pool_for, notes)
+        trial.case = replace(case, subject=subject)
         _require_shared_files(trial)
         check = importlib.import_module(f"conformance.checks.{case.check}")
         facts = _under_a_seeding_that_suits(trial, check.run)
@@ -113,7 +117,11 @@ def _run(case: Case, pool: RankPool, pool_for: Callable[[Case], RankPool]) -> tu
         is_suspect = trial and (isinstance(error, RankRaised) or trial.saw_non_finite)
         return outcome, bool(is_suspect and isinstance(error, Failure) and subject.dtype == "float64")
     return Outcome(
-        "passed", facts=facts, notes=list(dict.fromkeys(trial.notes)), unreached=trial.unreached
+        "passed",
+        facts=facts,
+        notes=list(dict.fromkeys(trial.notes)),
+        unreached=trial.unreached,
+        declined=declining.listed(case, trial.port.declared),
     ), False
 
 

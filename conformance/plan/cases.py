@@ -6,6 +6,7 @@ from conformance.families.subject import Subject, Variant
 from conformance.plan.limits import Limits
 from conformance.plan.meshes import Mesh
 from conformance.ports.built_in import LIBRARY_PORT
+from conformance.ports.contract import OptimizerSettings
 from conformance.ports.declaration import Declaration
 from conformance.text import encodable
 
@@ -37,6 +38,8 @@ class Case:
     is_brief: bool = False
     # All ranks start from one seed. Otherwise each has its own, as under torchrun.
     shares_a_seed: bool = False
+    # What a port that takes its own optimizer steps is built with.
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
 
     def with_variant(self, variant: Variant) -> "Case":
         """A text model gets its tower wherever one is needed."""

@@ -8,7 +8,7 @@ from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Va
 from conformance.plan import default_meshes
 from conformance.plan.cases import Case, PortSpec
 from conformance.plan.cells import Cell, cells_on, default_cells, meshes_for
-from conformance.plan.conditions import find_variant
+from conformance.plan.conditions import conditions_of, find_variant, without
 from conformance.plan.limits import Limits
 from conformance.plan.meshes import Mesh
 
@@ -42,7 +42,12 @@ class Selection:
 def select_cases(selection: Selection) -> list[Case]:
     cases: list[Case] = []
     for family in selection.families:
-        own = [case for port in selection.ports for case in _cases(selection, family, port)]
+        by_id: dict[tuple[PortSpec, str], Case] = {}
+        for case in (case for port in selection.ports for case in _cases(selection, family, port)):
+            # Without the conditions that a port declines, two cells may have one model.
+            if (key := (case.port, case.id)) not in by_id or (by_id[key].is_brief and not case.is_brief):
+                by_id[key] = case
+        own = list(by_id.values())
         places = {
             name: at for at, name in enumerate(dict.fromkeys(case.subject.variant.name for case in own))
         }
@@ -62,8 +67,10 @@ def checks_of(family: Family) -> list[str]:
 def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Case]:
     axes = port.declared.axes_for(family.name)
     usual = selection.meshes or default_meshes.usual_meshes(family, axes)
-    for cell in _cells(selection, family, axes):
-        wanted = set(selection.checks or port.declared.checks.intersection(cell.checks))
+    for cell in (
+        _without_declined(selection, family, port, each) for each in _cells(selection, family, axes)
+    ):
+        wanted = set(selection.checks or port.declared.usual_checks.intersection(cell.checks))
         if cell.mesh not in usual:
             wanted.discard("layout")
         if cell.variant != family.variants[0] and not selection.variants:
@@ -77,6 +84,16 @@ def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Cas
                 beside_backward=bool(cell.variant.merges) and "backward" in wanted,
                 is_brief=cell.is_brief,
             )
+
+
+def _without_declined(selection: Selection, family: Family, port: PortSpec, cell: Cell) -> Cell:
+    """A single condition that the user names stays, and is refused."""
+    declined = [
+        each for each in conditions_of(family, cell.variant) if each.name in port.declared.declined_conditions
+    ]
+    if not declined or (selection.variants and not cell.variant.merges):
+        return cell
+    return replace(cell, variant=without(family, cell.variant, declined))
 
 
 def _cells(selection: Selection, family: Family, axes: default_meshes.Axes) -> Collection[Cell]:

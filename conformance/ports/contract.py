@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from conformance.findings import Skip
+from conformance.plan.meshes import AXES
 from conformance.ports.declaration import Axes
 
 if TYPE_CHECKING:
@@ -31,6 +33,23 @@ class TrainingBatch:
     loss: Callable[[Any], Tensor]
 
 
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """For a port that takes its own optimizer steps: SGD, after clipping to a total 2-norm of `max_norm`.
+
+    Not Adam, which would hide a constant factor in the gradients.
+    """
+
+    learning_rate: float = 0.05
+    momentum: float = 0.5
+    max_norm: float | None = None
+
+    def sgd(self, parameters: Iterable[Any]) -> Optimizer:
+        from torch.optim import SGD
+
+        return SGD(parameters, lr=self.learning_rate, momentum=self.momentum, foreach=False)
+
+
 class Port:
     """A port that does more than a function `(model, mesh) -> module` can. Override only what you need."""
 
@@ -42,6 +61,14 @@ class Port:
     offers: Collection[str] = ()
     # Axes of the mesh along which it splits nothing and exchanges nothing, on purpose.
     leaves_alone: Collection[str] = ()
+    # What it doesn't have: any of `features.FEATURES`, and conditions such as "attention_bias".
+    declines: Collection[str] = ()
+    # Its model is called with the token ids alone, and may return the logits as a bare tensor.
+    takes_tokens = False
+    # For logits that are each rank's own piece, such as {"tp": "vocabulary", "cp": "sequence"}.
+    split_logits: Mapping[str, str] | None = None
+    # It gets float32 weights, keeps them as master weights, and computes in bfloat16.
+    mixed_precision = False
     # `module:function` by a check's name. It runs in the judge's process, as a part of that check.
     own_checks: Mapping[str, str] = MappingProxyType({})
     # Its ranks read files that another rank wrote while it is built.
@@ -53,8 +80,8 @@ class Port:
     def build(self, model: nn.Module, mesh: DeviceMesh) -> nn.Module:
         """Returns the parallel form of `model`, a private copy of the reference. Runs on every rank.
 
-        `ep`, `sp` and `encoder_cp` come as keywords when the mesh sets them. NotImplementedError refuses
-        the case.
+        `ep`, `sp` and `encoder_cp` come as keywords when the mesh sets them, and `optimizer` if the port has
+        `optimizer_step`. NotImplementedError refuses the case.
         """
         raise TypeError(f"{type(self).__name__} must override build(model, mesh) or from_checkpoint")
 
@@ -66,10 +93,33 @@ class Port:
         """The factor for each parameter of `model` that holds a multiple of the reference's values."""
         return {}
 
+    def weights(self, model: nn.Module) -> Mapping[str, Tensor]:
+        """The values of the parameters, whole or this rank's pieces. Master weights, where there are any."""
+        return dict(model.named_parameters())
+
+    def gradients(self, model: nn.Module) -> Mapping[str, Tensor | None]:
+        """Named and laid out like `weights`. Called after `sync_gradients`, on every rank."""
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    def call(self, model: nn.Module, **inputs: Any) -> Any:
+        """Runs the model on the reference's keyword arguments. Under pp, only the last stage must return."""
+        if self.takes_tokens:
+            return model(inputs["input_ids"])
+        try:
+            return model(**inputs)
+        except TypeError as error:
+            if "input_ids" in inputs and not takes_keyword(model.forward, "input_ids"):
+                error.add_note("a port whose model takes only the token ids declares takes_tokens=True")
+            raise
+
+    def backward(self, model: nn.Module, loss: Tensor, is_last: bool) -> None:
+        """Adds the loss's gradients. `is_last` is false while more batches of the same step follow."""
+        loss.backward()
+
     def train_step(self, model: nn.Module, batches: Sequence[TrainingBatch]) -> None:
         """Accumulates the gradients of the batches' losses."""
         for batch in batches:
-            batch.loss(model(**batch.inputs)).backward()
+            self.backward(model, batch.loss(self.call(model, **batch.inputs)), batch is batches[-1])
 
     def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
         """Adds the gradients of the mean loss over the `labels` of all batches and ranks, and returns it.
@@ -84,6 +134,13 @@ class Port:
     def clip_gradients(self, model: nn.Module, max_norm: float) -> Tensor | float:
         """Scales the gradients down to a total 2-norm of `max_norm`, and returns the norm that they had."""
         raise Skip("the port has no clip_gradients method")
+
+    def optimizer_step(self, model: nn.Module) -> Tensor | float | None:
+        """Clips and steps as the `optimizer` that `build` got says, and clears the gradients.
+
+        May return the norm that they had.
+        """
+        raise Skip("the port has no optimizer_step method")
 
     def generate(self, model: nn.Module, **arguments: Any) -> Any:
         """Takes the arguments of transformers' `generate`, and returns what that does, or only the tokens."""
@@ -111,7 +168,10 @@ class Port:
         raise Skip("the port has no generate_sharded_after_a_whole_prefix method")
 
     def save(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
-        """Writes the training state. All ranks get the same empty folder."""
+        """Writes the training state. All ranks get the same empty folder.
+
+        For a port with `optimizer_step`, `optimizer` is None.
+        """
         raise Skip("the port has no save method")
 
     def load(self, model: nn.Module, optimizer: Optimizer, folder: Path) -> None:
@@ -138,6 +198,19 @@ class Port:
     def export_to_folder(self, model: nn.Module, folder: Path) -> None:
         """Writes what plain transformers loads. All ranks get the same empty folder."""
         raise Skip("the port has no export_to_folder method")
+
+
+def takes_keyword(function: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
+
+
+def axis_sizes(mesh: DeviceMesh) -> dict[str, int]:
+    """Of all five axes, with 1 for those that the mesh lacks."""
+    return dict.fromkeys(AXES, 1) | dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
 
 
 def prefix_length(arguments: Mapping[str, Any]) -> int:

@@ -1,7 +1,6 @@
 """From a port's spec to a `Port`. Runs on the ranks only, so that no port can touch the reference."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,14 @@ from conformance.findings import Failure, Refusal
 from conformance.importing import load_object
 from conformance.plan.cases import PortSpec
 from conformance.ports.built_in import BUILT_IN
-from conformance.ports.contract import Port, hooks_of
-from conformance.ports.declaration import Declaration
+from conformance.ports.contract import Port, hooks_of, takes_keyword
+from conformance.ports.declaration import ATTRIBUTES, Declaration
 
 
 class _FunctionPort(Port):
     def __init__(self, function: Callable[..., Any]) -> None:
         vars(self)["build"] = function
-        for name in ("axes", "checks", "offers", "leaves_alone"):
+        for name in ATTRIBUTES:
             setattr(self, name, getattr(function, name, getattr(Port, name)))
 
 
@@ -34,11 +33,14 @@ class Description:
 
 def describe_port(spec: PortSpec) -> Description:
     port = load_port(spec)
+    hooks = hooks_of(port)
     try:
-        declared = Declaration.of(port.axes, port.checks, port.offers, port.leaves_alone)
+        declared = Declaration.of_port(port, hooks)
+        builder = port.from_checkpoint if "from_checkpoint" in hooks else port.build
+        if "optimizer_step" in hooks and not takes_keyword(builder, "optimizer"):
+            raise ValueError(f"the port has optimizer_step, so its {builder.__name__} must take optimizer=")
     except ValueError as error:
         raise Failure("structure", spec.as_typed, (), str(error)) from None
-    hooks = hooks_of(port)
     needs_shared_files = port.needs_shared_files or "from_checkpoint" in hooks
     return Description(declared, hooks, dict(port.own_checks), needs_shared_files, tuple(port.bookkeeping))
 
@@ -58,12 +60,10 @@ def load_port(spec: PortSpec) -> Port:
     raise Failure("crash", spec.as_typed, (), f"{spec.as_typed} is neither a function nor a conformance.Port")
 
 
-def call_builder(builder: Callable[..., Any], source: Any, mesh: Any, options: dict[str, int]) -> Any:
-    for name, value in options.items():
-        try:
-            inspect.signature(builder).bind_partial(**{name: value})
-        except TypeError:
-            raise Refusal(f"the port takes no {name} argument") from None
+def call_builder(builder: Callable[..., Any], source: Any, mesh: Any, options: dict[str, Any]) -> Any:
+    for name in options:
+        if not takes_keyword(builder, name):
+            raise Refusal(f"the port takes no {name} argument")
     try:
         return builder(source, mesh, **options)
     except NotImplementedError as error:

@@ -19,7 +19,9 @@ def in_float32(subject: Subject) -> Subject:
 
 
 def at_least_float32(subject: Subject) -> Subject:
-    return replace(subject, dtype="float32") if subject.dtype == "bfloat16" else subject
+    """A port with master weights computes in bfloat16 whatever it gets."""
+    is_narrow = subject.dtype == "bfloat16" and not subject.has_master_weights
+    return replace(subject, dtype="float32") if is_narrow else subject
 
 
 @functools.lru_cache(SUBJECTS_CACHED)

@@ -1,7 +1,9 @@
 """Reads a port's weights and gradients on its rank, in the reference's scale."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from conformance.plan.cases import Case
 from conformance.ports.contract import hooks_of
 from conformance.ports.loading import load_port
 from conformance.worker import on_rank
+from conformance.worker.rows import malformed
 from conformance.worker.tensors import plain_copy
 
 
@@ -53,29 +56,47 @@ def element_numbers(case: Case) -> dict[str, Tensor]:
 def local_tensors(built: on_rank.Built | None = None) -> dict[str, LocalTensor]:
     built = built or on_rank.built()
     model, factors = at_rest(built.model), built.port.rescaled_weights(built.model)
-    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers(remove_duplicate=False))}
+    tensors = {**_read(built, "weights"), **dict(model.named_buffers(remove_duplicate=False))}
+    parameters = dict(model.named_parameters())
     found, transient = {}, _transient_buffers(model)
     for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise malformed("weights", f"the port's weights method gives no tensor for {name}")
         values = None if tensor.is_meta else _local_part(tensor, like=tensor)
         if values is not None and name in factors:
             values /= factors[name]
+        is_trainable = parameters.get(name, tensor).requires_grad
         found[name] = LocalTensor(
-            values, _replica_key(tensor), name in factors, tensor.requires_grad, name not in transient
+            values, _replica_key(tensor), name in factors, is_trainable, name not in transient
         )
     return found
 
 
 def take_gradients() -> dict[str, Tensor | None]:
-    """Laid out like the parameters, with pending sums done. Clears them for the next program."""
+    """Laid out like the weights, with pending sums done. Clears `.grad`, but not what an engine keeps."""
     built = on_rank.built()
-    factors = built.port.rescaled_weights(built.model)
-    gradients: dict[str, Tensor | None] = {}
-    for name, parameter in at_rest(built.model).named_parameters():
-        gradient, parameter.grad = parameter.grad, None
-        gradients[name] = (
-            None if gradient is None else _local_part(gradient, parameter) * factors.get(name, 1)
-        )
+    factors, model = built.port.rescaled_weights(built.model), at_rest(built.model)
+    weights, found = _read(built, "weights"), _read(built, "gradients")
+    for name in found.keys() - weights.keys():
+        raise malformed("gradients", f"the port gives a gradient for {name}, but no weight of that name")
+    gradients: dict[str, Tensor | None] = dict.fromkeys(weights)
+    is_read_by_the_port = bool({"weights", "gradients"} & hooks_of(built.port))
+    for name, gradient in found.items():
+        if gradient is None:
+            continue
+        if is_read_by_the_port and gradient.numel() != weights[name].numel():
+            shapes = f"{tuple(gradient.shape)}, and the weight {tuple(weights[name].shape)}"
+            raise malformed("gradients", f"the port's gradient for {name} has shape {shapes}")
+        gradients[name] = _local_part(gradient, weights[name]) * factors.get(name, 1)
+    for parameter in model.parameters():
+        parameter.grad = None
     return gradients
+
+
+def _read(built: on_rank.Built, method: str) -> Mapping[str, Any]:
+    if not isinstance(found := getattr(built.port, method)(built.model), Mapping):
+        raise malformed(method, f"the port's {method} method returned {type(found).__name__}, not a dict")
+    return found
 
 
 def _transient_buffers(model: nn.Module) -> set[str]:

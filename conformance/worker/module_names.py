@@ -37,3 +37,24 @@ def without_stand_ins(names: Names, original: Mapping[nn.Module, str]) -> Names:
         for module, name in names.items()
         if module in original or next(module.parameters(), None) is not None
     }
+
+
+def unnamed_modules(port: nn.Module, names: Names) -> Names:
+    """Those with weights that stand in no place of the reference, by the port's own names."""
+    return {
+        module: name
+        for name, module in port.named_modules()
+        if module not in names and next(module.parameters(), None) is not None
+    }
+
+
+def names_for_places(port: nn.Module, names: Names) -> Names:
+    """For hangs and crashes. In a tree of the port's own, the reference's names would be too coarse."""
+    unnamed = unnamed_modules(port, names)
+    if len(unnamed) <= len(names):
+        return names
+    return {
+        module: name
+        for module in port.modules()
+        if (name := names.get(module, unnamed.get(module))) is not None
+    }

@@ -15,13 +15,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from conformance.families.reference import build_reference
 from conformance.families.usage import CHECKPOINTED, FROZEN
+from conformance.families.weights import cast_weights
 from conformance.findings import Failure, Skip
 from conformance.plan.cases import Case
 from conformance.ports.contract import Port, hooks_of
 from conformance.ports.loading import call_builder, load_port
 from conformance.ranks import current_module, group
 from conformance.reference.routing import Routing
-from conformance.worker.module_names import Names, own_names, reference_names, without_stand_ins
+from conformance.worker.module_names import (
+    Names,
+    names_for_places,
+    own_names,
+    reference_names,
+    without_stand_ins,
+)
 from conformance.worker.module_watch import ModuleWatch
 
 
@@ -58,7 +65,7 @@ def build(case: Case) -> tuple[str, ...]:
 def build_from(case: Case, reference: nn.Module) -> None:
     forget()
     _built.append(port_of(case, reference))
-    current_module.take_from(ModuleWatch(built().names).current)
+    current_module.take_from(ModuleWatch(names_for_places(built().model, built().names)).current)
 
 
 def offer(has_run: bool) -> None:
@@ -80,7 +87,14 @@ def port_of(case: Case, reference: Any) -> Built:
     if case.subject.has(CHECKPOINTED):
         reference.activation_checkpointing_enable()
     port, original = load_port(case.port), own_names(reference)
-    mesh, options = device_mesh(case.mesh.axes), dict(case.mesh.options)
+    if case.subject.has_master_weights:
+        cast_weights(reference, torch.float32)
+        if hasattr(reference, "config"):
+            reference.config.dtype = torch.float32
+    mesh = device_mesh(case.mesh.axes)
+    options: dict[str, Any] = dict(case.mesh.options)
+    if "optimizer_step" in hooks_of(port):
+        options["optimizer"] = case.optimizer
     if "from_checkpoint" in hooks_of(port):
         if case.subject.has(FROZEN):
             raise Skip("the port is built from a folder, which doesn't say which weights are frozen")

@@ -8,14 +8,15 @@ from typing import Any
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from conformance.families.batches import IGNORED, Batch, make_batch
 from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
 from conformance.families.weights import draw, seeded
-from conformance.findings import Failure
+from conformance.findings import Failure, Refusal
 from conformance.ports.contract import Port, TrainingBatch
-from conformance.worker import on_rank
+from conformance.worker import logits, on_rank
 from conformance.worker.tensors import float_tensors, on_device, whole
 
 
@@ -27,6 +28,7 @@ class Rows:
     shard: int
     shards: int
     port: Port = Port()  # noqa: RUF009  (it has no state)
+    loss_factor: float = 1.0
 
     @classmethod
     def of_this_rank(cls) -> "Rows":
@@ -39,7 +41,22 @@ class Rows:
         for key, value in batch.inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point():
                 batch.inputs[key] = value.to(dtype)
+        if self.port.takes_tokens:
+            if "input_ids" not in batch.inputs:
+                raise Refusal("the port takes tokens, and the family's batches have no input_ids")
+            batch.inputs = {"input_ids": batch.inputs["input_ids"]}
         return Batch(**on_device(vars(batch)))
+
+    def call(self, model: nn.Module, inputs: dict[str, Any], *, training: bool) -> Any:
+        (model.train if training else model.eval)()  # an engine's return nothing
+        return self.port.call(model, **inputs)
+
+    def train_on_own_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        """For `inputs` with labels. Leaves the gradients."""
+        loss = field_of(self.call(model, inputs, training=True), "loss", ())
+        self.port.backward(model, loss, True)
+        self.port.sync_gradients(model)
+        return loss
 
     def results(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         """The tensors of a model's output that are judged, whole, at the real positions."""
@@ -65,14 +82,15 @@ class Rows:
             )
             for name, batch in batches.items()
         ]
-        self.port.train_step(model.train(), training)
+        model.train()
+        self.port.train_step(model, training)
         self.port.sync_gradients(model)
 
     def _scale(self, name: str) -> float:
         """Makes the shards' mean loss the mean over all their targets, however unequal the counts."""
         targets = [make_batch(self.subject, name, shard).targets for shard in range(self.shards)]
         counts = [int((own != IGNORED).sum()) for own in targets if own is not None]
-        return self.shards / sum(counts) if counts else 1.0
+        return self.loss_factor * (self.shards / sum(counts) if counts else 1.0)
 
     def _loss(self, name: str, batch: Batch, watch: Callable[[str, Any], None] | None, output: Any) -> Any:
         if watch:
@@ -87,24 +105,33 @@ class Rows:
             return total * self._scale(name)
         # Another weight for each element, since equal ones would hide a mix-up of elements.
         generator = seeded(self.subject.seed, name, self.shard, "loss")
-        return sum(
+        return self.loss_factor * sum(
             (tensor.double() * on_device(draw(tensor.shape, generator))).mean() for tensor in results.values()
         )
 
     def _logits(self, targets: Tensor, output: Any) -> Tensor:
-        return field_of(
-            output, "logits", (*targets.shape, reference_config(self.subject).get_text_config().vocab_size)
-        )
+        shape = (*targets.shape, reference_config(self.subject).get_text_config().vocab_size)
+        found = output if isinstance(output, Tensor) else getattr(output, "logits", None)
+        if self.port.split_logits and isinstance(found, Tensor) and not isinstance(found, DTensor):
+            found = logits.joined(found, self.port.split_logits, shape)
+        return _of_shape(found, "logits", shape)
 
 
 def field_of(output: Any, name: str, shape: tuple[int, ...]) -> Tensor:
-    tensor = whole(getattr(output, name, None))
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        found = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
-        raise malformed(
-            name, f"the output's .{name} {found}; it must be a tensor or a DTensor of shape {shape}"
-        )
-    return tensor
+    return _of_shape(getattr(output, name, None), name, shape)
+
+
+def _of_shape(found: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = whole(found)
+    if isinstance(tensor, Tensor) and tensor.shape == shape:
+        return tensor
+    problem, way_out = "is missing", ""
+    if isinstance(tensor, Tensor):
+        problem = f"has shape {tuple(tensor.shape)}"
+        way_out = logits.way_to_declare(tensor.shape, shape) if shape and dist.is_initialized() else ""
+    raise malformed(
+        name, f"the output's .{name} {problem}; it must be a tensor or a DTensor of shape {shape}{way_out}"
+    )
 
 
 def malformed(where: str, message: str) -> Failure:

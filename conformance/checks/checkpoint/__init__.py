@@ -16,6 +16,8 @@ def run(trial: Trial) -> None:
         raise Skip("the port has no save and load methods")
     if not resumes:
         trial.notes.append("the port has no save and load methods, so no run was resumed")
+    if trial.hides_its_state or "optimizer_step" in trial.hooks:
+        return _resume_only(trial, resumes)
     is_first = trial.case.subject.variant == trial.case.subject.family.variants[0]
     trains = resumes and (is_first or "mesh_to_resume_on" not in trial.hooks)
     if trains:
@@ -36,6 +38,14 @@ def run(trial: Trial) -> None:
         adamw.judge(trial)
     if was_built and promises.READS_OWN_SHARDS in promised:
         reading.judge(trial)  # last, since it builds the port anew, and a refusal in it ends the ranks
+
+
+def _resume_only(trial: Trial, resumes: bool) -> None:
+    """The other parts set weights and optimizer state by hand."""
+    if not resumes:
+        raise Skip("the port keeps its own training state, and has no save and load methods")
+    step.run(trial, resume=True)
+    trial.notes.append("the port keeps its own training state, so of its files only a resumed run was judged")
 
 
 def _judge_saving(trial: Trial, promised: set[str], *, was_resumed: bool) -> None:

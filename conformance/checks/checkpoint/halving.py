@@ -7,7 +7,7 @@ only if the momentum is right. None needs a forward pass or a shard map.
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -110,5 +110,5 @@ def explained(when: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        failure.finding = replace(failure.finding, message=f"{failure.finding.message}\n{when}")
+        failure.with_line(when)
         raise

@@ -7,7 +7,7 @@ import torch
 
 from conformance.checks.dropout import passes, rules
 from conformance.checks.forward import without_gradients
-from conformance.checks.step.training import train
+from conformance.checks.step.schedules import train
 from conformance.families.subject import Subject
 from conformance.findings import Failure, Skip
 from conformance.judge.programs import Program, judge_program
@@ -73,7 +73,7 @@ def _judge_seeding(trial: Trial, holdings: Holdings, of_reference: Masks, routes
         judge_program(
             trial, Program("a call in eval mode, with dropout in the config", without_gradients, (batch,))
         )
-    rules.require_masks_everywhere(trial, first, of_reference)
+    rules.require_masks_everywhere(trial, holdings, first, of_reference)
     gradients = rules.judge_pass(trial, holdings, first, of_reference)
     rules.require_new_masks(first, trial.pool.run(passes.masks_of_the_next_call))
     slope, problem = Slope(trial, [each.loss for each in first], gradients), None

@@ -44,10 +44,10 @@ def first_pass(case: Case, routes: bool) -> Pass:
 
 @torch.no_grad()
 def masks_of_the_next_call() -> Masks:
-    model, rows = on_rank.built().model.train(), Rows.of_this_rank()
+    model, rows = on_rank.built().model, Rows.of_this_rank()
     inputs = rows.batch(batch_name(rows.subject), model).inputs
     with MaskRecorder() as recorder:
-        model(**inputs)
+        rows.call(model, inputs, training=True)
     return recorder.masks
 
 

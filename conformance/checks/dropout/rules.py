@@ -107,11 +107,19 @@ def _shared_depth(first: str, second: str) -> int:
     return sum(1 for _ in takewhile(bool, map(str.__eq__, first.split("."), second.split("."))))
 
 
-def require_masks_everywhere(trial: Trial, passes: Sequence[Pass], of_reference: Masks) -> None:
+def require_masks_everywhere(
+    trial: Trial, holdings: Holdings, passes: Sequence[Pass], of_reference: Masks
+) -> None:
     """A port may draw a module's mask in a part of it, or in a module around it."""
+    modules = dict(holdings.reference.named_modules())
     for shard in range(trial.case.mesh.data_shards):
         ranks = trial.ranks_of_shard(shard)
-        places = {f"{place}.".lstrip(".") for rank in ranks for place in passes[rank].masks.places}
+        # A module of the port's own may stand for any of the reference's.
+        places = {
+            f"{place}.".lstrip(".") if place in modules else ""
+            for rank in ranks
+            for place in passes[rank].masks.places
+        }
         for module in dict.fromkeys(each.module for each in of_reference.applied):
             own = f"{module}.".lstrip(".")
             if any(own.startswith(place) or place.startswith(own) for place in places):

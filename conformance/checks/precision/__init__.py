@@ -12,10 +12,12 @@ from conformance.checks.forward import without_gradients
 from conformance.checks.precision import by_module
 from conformance.checks.precision.activations import Layout
 from conformance.checks.precision.calls import TracedCall
-from conformance.families.batches import batch_names
+from conformance.compare.placement import placements, rough_placements
+from conformance.families.batches import asked_or_unmasked, batch_names
 from conformance.families.reference import build_reference
 from conformance.families.subject import Subject
 from conformance.findings import Skip
+from conformance.judge.locating.pairing import Pairing
 from conformance.judge.programs import Program, judge_program
 from conformance.judge.shard_maps import build_and_map
 from conformance.judge.trial import Trial
@@ -26,7 +28,7 @@ from conformance.worker.rows import Rows
 
 def run(trial: Trial) -> None:
     subject, shards = trial.case.subject, trial.case.mesh.data_shards
-    batch = batch_names(subject)[0] if subject.family.batch_builder else "far"
+    batch = batch_names(subject)[0] if subject.family.batch_builder else asked_or_unmasked(subject, "far")
     # A port's own step may cut the batch, and then its modules' calls are not the reference's.
     call = TracedCall(batch, trains="train_step" not in trial.hooks)
     if not call.trains:
@@ -35,10 +37,13 @@ def run(trial: Trial) -> None:
         holdings = build_and_map(trial)
         title = "positions in the thousands" if batch == "far" else f"the {batch} batch"
         judge_program(trial, Program(title, without_gradients, (batch,), rounds_tables=True))
+        pairing = Pairing.of(trial, holdings)
+        call = replace(call, own_modules=pairing.own_modules)
         traces = remembered(wide, (call, shards), partial(call.trace_reference, wide, shards))
         by_rank = trial.pool.run(call.trace_port)
+        place = rough_placements if subject.has_master_weights else placements
         layouts = [
-            Layout(trace, {rank: by_rank[rank] for rank in trial.ranks_of_shard(shard)})
+            Layout(trace, {rank: by_rank[rank] for rank in trial.ranks_of_shard(shard)}, pairing, place)
             for shard, trace in enumerate(traces)
         ]
     if not all(layout.places for layout in layouts):

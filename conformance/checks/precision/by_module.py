@@ -13,6 +13,7 @@ from conformance.compare.bounds import Expected, distance
 from conformance.compare.verdicts import gradient_failure, misfits
 from conformance.families.reference import build_reference
 from conformance.findings import Failure, Reading, name_ranks
+from conformance.judge.locating.port_names import in_both_trees, with_port_name
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
 from conformance.reference.expectations import expect
@@ -48,14 +49,13 @@ def judge(trial: Trial, holdings: Holdings, call: TracedCall, layouts: list[Layo
         _require_close(point, tensor, layouts[shard], runs)
         trial.relies_on(tensor)
         if point.slot == 0 and "Norm" in type(modules[point.module]).__name__:
-            ranks = layouts[shard].places[point]
             _require_exact_statistics(
-                point.module, ranks, given[shard][point], tensor, partial(in_bfloat16, key)
+                point, layouts[shard], given[shard][point], tensor, partial(in_bfloat16, key)
             )
     gradients = {name: each for name, each in gradients.items() if name not in holdings.frozen_by_the_port}
     found = [each.gradients for each in runs]
     if not unjudged and (wrong := misfits(found, holdings.pieces, gradients, "gradients")):
-        raise gradient_failure(wrong, len(gradients), "a step in bfloat16")
+        raise with_port_name(gradient_failure(wrong, len(gradients), "a step in bfloat16"), holdings)
 
 
 def _mixtures(modules: Iterable[str]) -> tuple[str, ...]:
@@ -65,7 +65,10 @@ def _mixtures(modules: Iterable[str]) -> tuple[str, ...]:
 
 def _require_close(point: Point, expected: Expected, layout: Layout, runs: list[Run]) -> None:
     errors = {
-        rank: distance(runs[rank].tensors[point].flatten()[own.local], expected.value.flatten()[own.whole])
+        rank: distance(
+            runs[rank].tensors[layout.sources[point]].flatten()[own.local],
+            expected.value.flatten()[own.whole],
+        )
         for rank, own in layout.places[point].items()
     }
     if wrong := [rank for rank, error in errors.items() if not expected.allows(error)]:
@@ -73,11 +76,11 @@ def _require_close(point: Point, expected: Expected, layout: Layout, runs: list[
         what = f"the input that it makes for {point.module}" if point.slot == INPUT else "its output"
         error = max(errors.values())
         lines = [f"{what} is not the reference's, from the same inputs", expected.describe(error)]
-        raise _failure(module, wrong, lines, [expected.reading(module, error)])
+        raise _failure(module, layout, wrong, lines, [expected.reading(module, error)])
 
 
 def _require_exact_statistics(
-    norm: str, ranks: Iterable[int], found: Tensor, exact: Expected, plain: Callable[[], Tensor]
+    norm: Point, layout: Layout, found: Tensor, exact: Expected, plain: Callable[[], Tensor]
 ) -> None:
     """`plain` gives what the reference's own norm makes of the same inputs, in bfloat16."""
     shared = norms.shared_error(found, exact.value)
@@ -86,9 +89,12 @@ def _require_exact_statistics(
             f"each row of its output is off by a common factor, {shared:.0f} times more than by chance",
             "the norm may compute its statistics in bfloat16, where the reference uses float32",
         ]
-        raise _failure(norm, ranks, lines, [])
+        raise _failure(norm.module, layout, layout.places[norm], lines, [])
 
 
-def _failure(module: str, ranks: Iterable[int], lines: list[str], readings: list[Reading]) -> Failure:
-    headline = f"in bfloat16, {module} loses precision, on {name_ranks(ranks)}"
+def _failure(
+    module: str, layout: Layout, ranks: Iterable[int], lines: list[str], readings: list[Reading]
+) -> Failure:
+    own = layout.pairing.port_name(module)
+    headline = f"in bfloat16, {in_both_trees(module, own)} loses precision, on {name_ranks(ranks)}"
     return Failure("value", module, ranks, "\n".join([headline, *lines]), readings)

@@ -1,13 +1,14 @@
 """One traced call, on the port or on the reference."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from conformance.families.subject import Subject
+from conformance.judge.locating.pairing import names_to_trace
 from conformance.judge.programs import record_backward_order, take_mean_gradients
 from conformance.reference.expectations import exact_reference
 from conformance.reference.routing import Routing
@@ -30,6 +31,8 @@ class Run(NamedTuple):
 class TracedCall:
     batch: str
     trains: bool
+    # Those of the port's own modules that stand for some of the reference's.
+    own_modules: frozenset[str] = field(default=frozenset(), compare=False)
 
     def trace_reference(self, subject: Subject, shards: int) -> list[Trace]:
         model = exact_reference(subject)
@@ -42,12 +45,12 @@ class TracedCall:
         return traces
 
     def trace_port(self) -> dict[Point, Tensor]:
-        trace = Trace(on_rank.built().names, gradients=False)
+        trace = Trace(names_to_trace(self.own_modules), gradients=False)
         self._call(trace, on_rank.built().model, Rows.of_this_rank(), with_gradients=False)
         return trace.tensors
 
     def run_port(self) -> Run:
-        trace, routing = Trace(on_rank.built().names, gradients=False), Routing()
+        trace, routing = Trace(names_to_trace(self.own_modules), gradients=False), Routing()
         with routing.recording():
             self._call(trace, on_rank.built().model, Rows.of_this_rank(), self.trains)
         return Run(trace.tensors, local_state.take_gradients() if self.trains else {}, routing)
@@ -77,7 +80,7 @@ class TracedCall:
             if with_gradients:
                 rows.train(model, {self.batch: batch})
             else:
-                model.train(self.trains)(**batch.inputs)
+                rows.call(model, batch.inputs, training=self.trains)
 
 
 def _leave_out_routed_rows(trace: Trace, routing: Routing) -> None:

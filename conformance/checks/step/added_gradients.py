@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.checks.step import training
+from conformance.checks.step.optimizers import NO_CLIPPING, clipped_norm
 from conformance.compare.bounds import Expected
 from conformance.compare.copies import are_equal, assemble
 from conformance.compare.verdicts import compare_output
@@ -63,7 +63,7 @@ def judge(trial: Trial, holdings: Holdings) -> None:
 
 def _judge_slope(trial: Trial, slope: slopes.Slope, added: Collection[tuple[str, int]]) -> None:
     problem = None
-    for direction in slopes.DIRECTIONS if slope.is_visible and trial.case.subject.dtype != "bfloat16" else ():
+    for direction in slopes.DIRECTIONS if slope.is_visible else ():
         losses, by_rank = zip(*trial.fetch(_moved_step, slope.rate(direction)), strict=True)
         moved = {(name, rank): by_rank[rank][name] for name, rank in added if by_rank[rank][name] is not None}
         if not (problem := slope.problem(direction, losses, moved)):
@@ -106,7 +106,7 @@ def _first_step(
     _start[:] = [
         _Start({name: own[name].detach().clone() for name in gradients}, gradients, random_state, routing)
     ]
-    norm = training.clipped_norm(training.NO_CLIPPING) if clips else None
+    norm = clipped_norm(NO_CLIPPING) if clips else None
     return loss, local_state.take_gradients(), norm
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from conformance.checks.step import training
+from conformance.checks.step.optimizers import NO_CLIPPING, clipped_norm
+from conformance.checks.step.schedules import Schedule, average_gradients, train
 from conformance.findings import Failure
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
@@ -19,19 +20,22 @@ Holders = frozenset[tuple[int, str]]
 _NAMES_SHOWN = 8
 
 
-def explained(trial: Trial, holdings: Holdings, schedule: training.Schedule, failure: Failure) -> Failure:
+def explained(trial: Trial, holdings: Holdings, schedule: Schedule, failure: Failure) -> Failure:
     subject, first = trial.case.subject, failure.finding
-    gradients = training.average_gradients(
+    failure.with_line("the gradients themselves are right")
+    if "optimizer_step" in trial.hooks:  # which takes no norm without a step
+        return failure
+    gradients = average_gradients(
         exact_reference(subject),
         subject,
         trial.case.mesh.data_shards,
-        schedule.batches[0],
+        schedule.steps[0],
         schedule.frozen_by_the_port,
     )
     squares = {name: float(gradient.square().sum()) for name, gradient in gradients.items()}
     groups = _fused_groups(holdings, squares)
     try:
-        norms = trial.pool.run(_norms_alone, schedule.batches[0], list(groups))[first.ranks[0]]
+        norms = trial.pool.run(_norms_alone, schedule.first_batch, list(groups))[first.ranks[0]]
     except Failure:  # the fault is found already
         return failure
     # Far more than rounding, and less than any miscount.
@@ -42,9 +46,9 @@ def explained(trial: Trial, holdings: Holdings, schedule: training.Schedule, fai
         is_zero_but_for_rounding = expected < torch.finfo(torch.float32).eps * sum(squares.values())
         if not is_zero_but_for_rounding and abs((times := float(norm) ** 2 / expected) - 1) > tolerance:
             miscounted[_wording(times, tolerance)] += names
-    lines = [f"{how}: {some_of(names, _NAMES_SHOWN)}" for how, names in miscounted.items()]
-    message = "\n".join([first.message, "the gradients themselves are right", *lines])
-    return Failure(first.kind, first.where, first.ranks, message, first.readings)
+    for how, names in miscounted.items():
+        failure.with_line(f"{how}: {some_of(names, _NAMES_SHOWN)}")
+    return failure
 
 
 def _wording(times: float, tolerance: float) -> str:
@@ -68,12 +72,12 @@ def _fused_groups(holdings: Holdings, squares: dict[str, float]) -> dict[Holders
 
 def _norms_alone(batch: str, groups: list[Holders]) -> list[Tensor]:
     model, rank = on_rank.built().model, torch.distributed.get_rank()
-    training.train(model, Rows.of_this_rank(), batch)
+    train(model, Rows.of_this_rank(), batch)
     parameters = dict(local_state.at_rest(model).named_parameters())
     gradients = {name: each.grad for name, each in parameters.items() if each.grad is not None}
     norms = []
     for holders in groups:
         for name, gradient in gradients.items():
             parameters[name].grad = gradient.clone() if (rank, name) in holders else gradient * 0
-        norms.append(training.clipped_norm(training.NO_CLIPPING))
+        norms.append(clipped_norm(NO_CLIPPING))
     return norms

@@ -3,24 +3,28 @@
 It may take any value, but the same on all of its replicas.
 """
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from conformance.checks.forward import without_gradients
-from conformance.checks.step import training
+from conformance.checks.step.optimizers import new_optimizer, take_step
+from conformance.checks.step.schedules import train
 from conformance.compare.copies import assemble
 from conformance.families.batches import batch_names
 from conformance.findings import Failure, name_ranks
 from conformance.judge import added_weights
 from conformance.judge.shard_maps import Holdings
 from conformance.judge.trial import Trial
+from conformance.ports.contract import OptimizerSettings
 from conformance.worker import local_state, on_rank
 from conformance.worker.rows import Rows
 
-_LEARNING_RATE = 0.05
 _WHEN = "after two optimizer steps"
 
 
 def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
+    trial.case = replace(trial.case, optimizer=OptimizerSettings())
     trial.build_port()
     by_rank, moved = zip(
         *trial.fetch(_train_freely, changed_buffers.difference(holdings.unmapped_state)), strict=True
@@ -40,6 +44,9 @@ def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
             raise Failure("value", name, apart, "\n".join(lines))
     # A constant may well differ between ranks, as a rank's range of the vocabulary does.
     names = [name for name in holdings.unmapped_state if any(name in own for own in moved)]
+    if holdings.added and "optimizer_step" in trial.hooks and set(holdings.added).isdisjoint(names):
+        message = f"none of the weights that the port adds has moved, {_WHEN}"
+        raise Failure("value", holdings.added[0], range(len(moved)), message)
     added_weights.require_equal_replicas(trial, holdings, names, by_rank, _WHEN)
 
 
@@ -51,11 +58,10 @@ def _train_freely(buffers: set[str]) -> tuple[dict[str, Tensor], set[str]]:
         if name in buffers and name.endswith("bias"):
             buffer.detach().zero_()
     before = _values()
-    optimizer, batches = training.port_optimizer(_LEARNING_RATE), batch_names(rows.subject)[-2:]
+    optimizer, batches = new_optimizer(OptimizerSettings()), batch_names(rows.subject)[-2:]
     for name in batches:
-        optimizer.zero_grad()
-        training.train(model, rows, name)
-        optimizer.step()
+        train(model, rows, name)
+        take_step(optimizer, None)
     without_gradients(model, rows, batches[0])  # DDP brings buffers into line only as a call starts
     after = _values()
     return after, {name for name, old in before.items() if name in after and not old.equal(after[name])}
