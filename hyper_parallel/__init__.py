@@ -6,9 +6,9 @@ from hyper_parallel.core.mesh import build_mesh
 from hyper_parallel.core.shard import strict_layouts
 from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
 from hyper_parallel.distributed.checkpoint.resuming import load_checkpoint, save_checkpoint
-from hyper_parallel.distributed.clipping import clip_grad_norm_
-from hyper_parallel.distributed.replacement import module_replacement
-from hyper_parallel.distributed.training import train_step
+from hyper_parallel.distributed.common.replacement import module_replacement
+from hyper_parallel.distributed.training.clipping import clip_grad_norm_
+from hyper_parallel.distributed.training.train_step import train_step
 from hyper_parallel.infer import GenerationConfig, generate
 
 __all__ = [

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.splitting import Instructions, check_setup, load_split, split
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -13,18 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
-from hyper_parallel.distributed.assembly import Assembly
-from hyper_parallel.distributed.checkpoint.export_methods import make_exports_collective
+from hyper_parallel.distributed.checkpoint.rank_errors import on_each_rank
 from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
-from hyper_parallel.distributed.checkpoint.together import on_each_rank
-from hyper_parallel.distributed.foreign_shards import refuse_foreign_shards
-from hyper_parallel.distributed.options import Options
-from hyper_parallel.distributed.reordered_rows.marking import mark_reordered_weights
-from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.stored_names import mark_other_forms
-from hyper_parallel.distributed.topology import Topology
-from hyper_parallel.distributed.weight_methods import mend_weight_methods
-from hyper_parallel.distributed.whole_model import make_methods_collective
+from hyper_parallel.distributed.common.options import Options
+from hyper_parallel.distributed.common.plan import SplitPlan
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.topology import Topology
+from hyper_parallel.distributed.order import STEPS
 from hyper_parallel.models import recipe_for
 from hyper_parallel.recipes.apply import apply_recipe
 from hyper_parallel.recipes.loader import load_recipe
@@ -63,7 +58,8 @@ def check_setup(mesh: DeviceMesh, options: Options) -> None:
 
 def split(
     model: nn.Module, mesh: DeviceMesh, instructions: Instructions, options: Options, *, from_first_rank: bool
-) -> tuple[Any, Assembly]:
+) -> tuple[Any, SplitPlan]:
+    """Takes any recipe and mesh. The plan says what was done; the model does not need it."""
     state = state_of(model)
     if (state and state.topology.mesh.size() > 1) or any(
         isinstance(each, DTensor) for each in model.parameters()
@@ -71,18 +67,12 @@ def split(
         raise ValueError(f"model={type(model).__name__} is already parallel")
     model = instructions.convert(model)
     with _naming_the_model_inside(model):
-        assembly = Assembly(model, Topology(mesh), options)
+        plan = SplitPlan(model, Topology(mesh), options, STEPS, from_first_rank=from_first_rank)
         try:
-            apply_recipe(model, assembly, instructions.recipe, from_first_rank=from_first_rank)
+            apply_recipe(plan, instructions.recipe)
         except ValueError as error:
             raise ValueError(f"recipe={instructions.title!r}: {error}") from error
-    mend_weight_methods(model)
-    refuse_foreign_shards(model)
-    mark_reordered_weights(model)
-    mark_other_forms(model)
-    make_methods_collective(model)
-    make_exports_collective(model)
-    return model, assembly
+    return model, plan
 
 
 @contextmanager

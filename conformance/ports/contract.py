@@ -75,7 +75,7 @@ class Port:
     needs_shared_files = False
     # Source files whose collectives only compare the ranks' inputs. Snapshots leave those out.
     # Any port may be built on the library, so its file is the default.
-    bookkeeping: Collection[str] = ("hyper_parallel/distributed/agreement.py",)
+    bookkeeping: Collection[str] = ("hyper_parallel/distributed/common/agreement.py",)
 
     def build(self, model: nn.Module, mesh: DeviceMesh) -> nn.Module:
         """Returns the parallel form of `model`, a private copy of the reference. Runs on every rank.

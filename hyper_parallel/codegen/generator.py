@@ -23,8 +23,8 @@ from hyper_parallel.codegen.edits import (
 )
 from hyper_parallel.codegen.inline.builders import NotWritable, builder_of
 from hyper_parallel.codegen.literals import as_source
+from hyper_parallel.distributed.common.replacement import ReplacementContext
 from hyper_parallel.distributed.expert_parallel.archetypes import recognise
-from hyper_parallel.distributed.replacement import ReplacementContext
 from hyper_parallel.recipes.matching import Match, match_entries
 from hyper_parallel.recipes.replacing import replace_modules
 from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, Mlp, Recipe, Unsplit

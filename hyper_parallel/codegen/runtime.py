@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.distributed import stored_names
 from hyper_parallel.distributed.checkpoint.transformers_internals import export_as, initialise_through
 from hyper_parallel.distributed.checkpoint.weights import weights_of
-from hyper_parallel.distributed.hooks import hooked_modules
-from hyper_parallel.distributed.options import Options
+from hyper_parallel.distributed.common.hooks import hooked_modules
+from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.distributed.tensor_parallel.boundaries import enter_tp, sum_over_tp
+from hyper_parallel.distributed.weights import weight_maps
 from hyper_parallel.recipes.schema import Recipe
 from hyper_parallel.splitting import Instructions, check_setup, load_split, split
 
@@ -28,7 +28,7 @@ def note_replacement(source: nn.Module, replacement: nn.Module) -> nn.Module:
     own = set(replacement.parameters(recurse=False))
     if own and own <= set(source.parameters(recurse=False)):
         vars(replacement)[_SOURCE] = source
-    return stored_names.note_replacement(source, replacement)
+    return weight_maps.note_replacement(source, replacement)
 
 
 def generated_entry_points(
@@ -90,7 +90,7 @@ def _adopt(namespace: Mapping[str, Any], source: Any) -> Any:
         )
     with torch.device("meta"):
         model = kind(source.config)  # type: ignore[misc]
-    stored_names.require_a_weight_map(model)
+    weight_maps.require_a_weight_map(model)
     theirs, weights = source.state_dict(keep_vars=True), weights_of(model)
     known = {*weights.aliases, *(key for name in weights.tensors for key in weights.stored_names(name))}
     if known != theirs.keys():

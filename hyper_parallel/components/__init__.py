@@ -12,8 +12,8 @@ from hyper_parallel.components.replacements import (
     split_image_attention,
 )
 from hyper_parallel.components.vision_attention import SplitImageAttention
-from hyper_parallel.distributed.replacement import ReplacementContext
-from hyper_parallel.distributed.stored_names import StoredBlock
+from hyper_parallel.distributed.common.replacement import ReplacementContext
+from hyper_parallel.distributed.weights.weight_maps import StoredBlock
 
 __all__ = [
     "BatchedExperts",

@@ -13,8 +13,8 @@ from hyper_parallel.components.sources import (
     require_known_code,
     require_same_results,
 )
-from hyper_parallel.distributed.stored_names import WeightMap
-from hyper_parallel.distributed.wrapping import changed
+from hyper_parallel.distributed.common.wrapping import changed
+from hyper_parallel.distributed.weights.weight_maps import WeightMap
 
 # All that the forward pass of rotary attention mentions, in transformers' words.
 ROTARY_ATTENTION = frozenset(

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from hyper_parallel.components.mlp import GATED_MLP
 from hyper_parallel.components.sources import joined, numbers, require_known_code, require_same_results
-from hyper_parallel.distributed.stored_names import StoredBlock, WeightMap
-from hyper_parallel.distributed.wrapping import changed
+from hyper_parallel.distributed.common.wrapping import changed
+from hyper_parallel.distributed.weights.weight_maps import StoredBlock, WeightMap
 
 # All that the forward pass of transformers' plain batched experts mentions.
 BATCHED_EXPERTS = frozenset(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.components.sources import fused_linear, numbers, require_known_code, require_same_results
-from hyper_parallel.distributed.stored_names import WeightMap
+from hyper_parallel.distributed.weights.weight_maps import WeightMap
 
 GATED_MLP = ("gate_proj", "up_proj", "down_proj", "act_fn", "gate_up_proj", "activation_fn", "chunk")
 

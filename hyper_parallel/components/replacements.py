@@ -7,7 +7,7 @@ from hyper_parallel.components.experts import BatchedExperts, multiply_by_group
 from hyper_parallel.components.mlp import FusedGateUpMLP
 from hyper_parallel.components.norm import RMSNorm
 from hyper_parallel.components.vision_attention import SplitImageAttention
-from hyper_parallel.distributed.replacement import ReplacementContext, module_replacement
+from hyper_parallel.distributed.common.replacement import ReplacementContext, module_replacement
 
 
 @module_replacement(only_rearranges=True)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.parameters import shadowed
-from hyper_parallel.distributed.stored_names import StoredBlock
-from hyper_parallel.distributed.wrapping import changed
+from hyper_parallel.distributed.common.wrapping import changed
+from hyper_parallel.distributed.weights.parameters import shadowed
+from hyper_parallel.distributed.weights.weight_maps import StoredBlock
 
 
 def require_known_code(module: nn.Module, known: Collection[str]) -> None:

@@ -1,0 +1,1 @@
+"""Splits a model over a mesh. Start at `order.py`, which lists the steps."""

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.agreement import Claim, agree
-from hyper_parallel.distributed.decoding_mode import decoding
-from hyper_parallel.distributed.shared_rng import shared_random_state
-from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.topology import DATA_AXES, MODEL_AXES
+from hyper_parallel.distributed.common.agreement import Claim, agree
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.topology import DATA_AXES, MODEL_AXES
+from hyper_parallel.distributed.split_model.decoding_mode import decoding
+from hyper_parallel.distributed.split_model.sampling_rng import shared_random_state
 from hyper_parallel.infer.callbacks import stop_verdicts
 from hyper_parallel.infer.choosing import TokenChooser
 from hyper_parallel.infer.config import GenerationConfig

@@ -11,9 +11,9 @@ from torch.distributed import ProcessGroup
 from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from hyper_parallel.distributed.common.state import state_of
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache
-from hyper_parallel.distributed.parameters import local_part
-from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.weights.parameters import local_part
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.masks import describe
 

@@ -7,11 +7,15 @@ from pkgutil import resolve_name
 
 from torch import nn
 
-from hyper_parallel.distributed.assembly import Assembly
+from hyper_parallel.distributed.common.plan import SplitPlan
+from hyper_parallel.distributed.common.replacement import ReplacementContext
+from hyper_parallel.distributed.context_parallel.steps import refuse_per_head_weights
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
+from hyper_parallel.distributed.encoder_parallel.steps import EncoderParallel
 from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory, recognise
-from hyper_parallel.distributed.replacement import ReplacementContext
+from hyper_parallel.distributed.expert_parallel.steps import ExpertParallel
 from hyper_parallel.distributed.tensor_parallel.blocks import MlpParts, attention_parts, headed_parts
+from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
 from hyper_parallel.recipes.matching import match_entries
 from hyper_parallel.recipes.replacing import replace_modules
 from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, LaidOut, Mlp, Recipe
@@ -19,23 +23,26 @@ from hyper_parallel.recipes.spelling import nearest
 from hyper_parallel.recipes.targets import imported
 
 
-def apply_recipe(model: nn.Module, assembly: Assembly, recipe: Recipe, *, from_first_rank: bool) -> None:
+def apply_recipe(plan: SplitPlan, recipe: Recipe) -> None:
     """A ValueError or NotImplementedError leaves the model unchanged."""
-    context = ReplacementContext(getattr(model, "config", None), assembly.options.sizes(assembly.topology))
+    model = plan.model
+    context = ReplacementContext(getattr(model, "config", None), plan.options.sizes(plan.topology))
     spec, towers = encoder_of(recipe, model)
     matches = match_entries(recipe, dict(model.named_modules()), context, towers)
     with ExitStack() as undo:
         modules = replace_modules(model, matches, context, undo)
         if spec:
-            assembly.share_towers(spec, [model.get_submodule(name) for name in towers])
+            plan.step(EncoderParallel).share_towers(
+                plan, spec, [model.get_submodule(name) for name in towers]
+            )
         for name, (title, entry) in matches.items():
             try:
-                _plan_module(assembly, modules[name], entry, context)
+                _plan_module(plan, modules[name], entry, context)
             except ValueError as error:
                 raise ValueError(f"{title} can't split {name}: {error}") from None
-        assembly.check(from_first_rank=from_first_rank)
+        plan.check()
         undo.pop_all()
-    assembly.apply(from_first_rank=from_first_rank)
+    plan.apply()
 
 
 def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapterSpec | None, list[str]]:
@@ -52,8 +59,8 @@ def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapter
     return spec if towers else None, towers
 
 
-def _plan_module(assembly: Assembly, module: nn.Module, entry: Entry, context: ReplacementContext) -> None:
-    plan = assembly.tensors
+def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: ReplacementContext) -> None:
+    tensors = plan.step(TensorParallel).tensors
     named = entry.local_compute_fn and context.has(entry.when) and entry.local_compute_fn.path
     if archetype := archetype_for_factory(named or None):
         if (found := recognise(module)) is None or found.archetype != archetype:
@@ -64,35 +71,33 @@ def _plan_module(assembly: Assembly, module: nn.Module, entry: Entry, context: R
         )
     match entry:
         case Attention():
-            assembly.attentions.append(module)
-            if entry.per_head:
-                assembly.refuse_cp(
-                    f"attention under cp has no weights for each head, such as {entry.per_head[0]}"
-                )
-            if plan:
+            plan.attentions.append(module)
+            refuse_per_head_weights(plan, entry.per_head)
+            if tensors:
                 keys = entry.model_dump(include={"fused", "output", "shared", "per_head", "gated"})
                 projections = (entry.query, entry.key, entry.value)
-                plan.split_heads(module, attention_parts(module, projections=projections, **keys))
-        case Heads() if plan:
+                tensors.split_heads(module, attention_parts(module, projections=projections, **keys))
+        case Heads() if tensors:
             keys = entry.model_dump(include={"by_query", "by_key", "fused", "output", "shared"})
             counts = (entry.query_heads, entry.key_heads or entry.query_heads)
-            plan.split_heads(module, headed_parts(module, counts=counts, **keys))
+            tensors.split_heads(module, headed_parts(module, counts=counts, **keys))
         case Mlp():
             mixture = recognise(module) if entry.style == "moe" else None
             parts = MlpParts(entry.inputs, entry.output, entry.shared, entry.fused)
-            assembly.feed_forwards[module] = mixture.count if mixture else 0
+            plan.feed_forwards[module] = mixture.count if mixture else 0
             if mixture:
-                resolve_name(mixture.archetype.compute_factory)(mixture, assembly.experts, plan, parts)
-            elif plan:
-                plan.split_mlp(module, parts)
+                experts = plan.step(ExpertParallel).experts
+                resolve_name(mixture.archetype.compute_factory)(mixture, experts, tensors, parts)
+            elif tensors:
+                tensors.split_mlp(module, parts)
         case LaidOut():
             dims = _cut_dimensions(module, entry.layouts)
-            if plan:
-                plan.split_as_laid_out(module, dims)
-        case Embedding() if plan:
-            plan.split_embedding(module)
-        case Head() if plan:
-            plan.split_head(module)
+            if tensors:
+                tensors.split_as_laid_out(module, dims)
+        case Embedding() if tensors:
+            tensors.split_embedding(module)
+        case Head() if tensors:
+            tensors.split_head(module)
 
 
 def _cut_dimensions(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from hyper_parallel.distributed.replacement import ReplacementContext
+from hyper_parallel.distributed.common.replacement import ReplacementContext
 from hyper_parallel.recipes.schema import Entry, Recipe, Unsplit, entry_name
 from hyper_parallel.recipes.spelling import nearest
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.distributed.common.hooks import hooked_modules, keep_recorded_outputs
+from hyper_parallel.distributed.common.replacement import ReplacementContext
+from hyper_parallel.distributed.common.wrapping import COMPUTES_OTHERWISE, Forward, wrap_forward
 from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory
-from hyper_parallel.distributed.hooks import hooked_modules, keep_recorded_outputs
-from hyper_parallel.distributed.replacement import ReplacementContext
-from hyper_parallel.distributed.stored_names import note_replacement
-from hyper_parallel.distributed.wrapping import COMPUTES_OTHERWISE, Forward, wrap_forward
+from hyper_parallel.distributed.weights.weight_maps import note_replacement
 from hyper_parallel.recipes.matching import Match
 from hyper_parallel.recipes.schema import Target
 from hyper_parallel.recipes.targets import factory_of, imported, require_known_arguments

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
-from hyper_parallel.distributed.replacement import GIVEN, MARK
+from hyper_parallel.distributed.common.replacement import GIVEN, MARK
 from hyper_parallel.recipes.schema import Target
 from hyper_parallel.recipes.spelling import nearest
 

@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
-from hyper_parallel.distributed.local_view import viewed_parameters
-from hyper_parallel.distributed.options import Options
-from hyper_parallel.distributed.parameters import local_part
+from hyper_parallel.distributed.common.options import Options
+from hyper_parallel.distributed.weights.local_view import viewed_parameters
+from hyper_parallel.distributed.weights.parameters import local_part
 from hyper_parallel.splitting import Instructions, check_setup, split
 from hyper_parallel.tools.pretend_ranks import pretending_to_be
 from hyper_parallel.tools.step_collectives import collectives_of_a_step
@@ -38,7 +38,7 @@ def plan_model(
             mesh, model = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes)), build()
             check_setup(mesh, options)
             total = sum(each.numel() for each in model.parameters())
-            model, assembly = split(
+            model, plan = split(
                 model, mesh, Instructions.of(recipe, model.config), options, from_first_rank=False
             )
             remarks, held = _remarks(model), 0
@@ -47,7 +47,7 @@ def plan_model(
                 held += parameters[name]["bytes_on_rank"]
             calls: Counter[tuple[str, str, str]] = Counter()
             sent: Counter[tuple[str, str, str]] = Counter()
-            for each in collectives_of_a_step(model, assembly, rows, length):
+            for each in collectives_of_a_step(model, plan, rows, length):
                 calls[each[:3]] += 1
                 sent[each[:3]] += each.bytes
         collectives = [

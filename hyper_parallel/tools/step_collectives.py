@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.distributed.assembly import Assembly
-from hyper_parallel.distributed.local_view import SMALL_GRADIENT, viewed_parameters
-from hyper_parallel.distributed.parameters import local_part
+from hyper_parallel.distributed.common.plan import SplitPlan
+from hyper_parallel.distributed.expert_parallel.steps import ExpertParallel
+from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
+from hyper_parallel.distributed.weights.local_view import SMALL_GRADIENT, viewed_parameters
+from hyper_parallel.distributed.weights.parameters import local_part
 
 
 class Collective(NamedTuple):
@@ -26,38 +29,41 @@ class Collective(NamedTuple):
     bytes: int
 
 
-def collectives_of_a_step(model: Any, assembly: Assembly, rows: int, length: int) -> Iterator[Collective]:
-    step = _Step(model, assembly, rows, length)
+def collectives_of_a_step(model: Any, plan: SplitPlan, rows: int, length: int) -> Iterator[Collective]:
+    step = _Step(model, plan, rows, length)
     for part in (step.tensors, step.tokens, step.context, step.experts, step.weights, step.stages):
         yield from part()
 
 
 class _Step:
-    def __init__(self, model: Any, assembly: Assembly, rows: int, length: int) -> None:
-        self._model, self._assembly, self._size = model, assembly, assembly.topology.size
-        self._present = set(model.modules()).difference(*(tower.modules() for tower in assembly.towers))
+    def __init__(self, model: Any, plan: SplitPlan, rows: int, length: int) -> None:
+        self._model, self._plan, self._size = model, plan, plan.topology.size
+        self._tensors = plan.step(TensorParallel).tensors
+        self._dealt = plan.step(ExpertParallel).experts.dealt
+        self._stage = plan.state.get(Stage)
+        self._present = set(model.modules()).difference(*(tower.modules() for tower in plan.towers))
         self._config, self._itemsize = model.config.get_text_config(), model.dtype.itemsize
         self._rows, self._whole = rows, rows * length
-        cuts = self._size("cp") * (self._size("tp") if assembly.sp else 1)
+        cuts = self._size("cp") * (self._size("tp") if plan.sp else 1)
         # The tokens that a rank has between the blocks, and within one.
         self._own = rows * -(-length // cuts)
         self._in_block = self._own * cuts // self._size("cp")
-        self._is_last = assembly.stage is None or assembly.stage.is_last
+        self._is_last = self._stage is None or self._stage.is_last
 
     def tensors(self) -> Iterator[Collective]:
-        if self._size("tp") == 1 or not (plan := self._assembly.tensors):
+        if self._size("tp") == 1 or not (tensors := self._tensors):
             return
-        for _ in self._present.intersection(plan.look_ups):
+        for _ in self._present.intersection(tensors.look_ups):
             yield Collective("all_reduce", "tp", "the embedding", self._hidden(self._whole))
-        for _ in self._present.intersection(plan.sums):
-            for op in ("all_gather", "reduce_scatter") * 2 if self._assembly.sp else ("all_reduce",) * 2:
+        for _ in self._present.intersection(tensors.sums):
+            for op in ("all_gather", "reduce_scatter") * 2 if self._plan.sp else ("all_reduce",) * 2:
                 yield Collective(op, "tp", "a block, forward and backward", self._hidden(self._in_block))
-        for joined in (each for each in plan.joins if each in self._present):
+        for joined in (each for each in tensors.joins if each in self._present):
             yield Collective("all_reduce", "tp", "the input's gradient", self._hidden(self._in_block))
             if joined is self._model.get_output_embeddings():
                 yield Collective("all_gather", "tp", "the loss", 3 * 4 * self._in_block * self._size("tp"))
             else:
-                width = sum(plan.joins[joined].sizes)
+                width = sum(tensors.joins[joined].sizes)
                 yield Collective(
                     "all_gather", "tp", "a module's output", self._in_block * width * self._itemsize
                 )
@@ -72,7 +78,7 @@ class _Step:
             yield Collective("all_reduce", "tp", "gradients of shared weights", size)
 
     def tokens(self) -> Iterator[Collective]:
-        for axis in ["cp"] * (self._size("cp") > 1) + ["tp"] * self._assembly.sp:
+        for axis in ["cp"] * (self._size("cp") > 1) + ["tp"] * self._plan.sp:
             size = self._hidden(self._whole if axis == "cp" else self._in_block)
             yield from [Collective("all_gather", axis, "the sequence around the layers", size)] * 2
             if axis == "cp" and self._is_last:
@@ -82,15 +88,13 @@ class _Step:
     def context(self) -> Iterator[Collective]:
         ranks = self._size("cp")
         block: Any
-        for block in (each for each in self._assembly.attentions if each in self._present and ranks > 1):
-            heads = -(
-                -self._config.num_attention_heads // (self._size("tp") if self._assembly.tensors else 1)
-            )
+        for block in (each for each in self._plan.attentions if each in self._present and ranks > 1):
+            heads = -(-self._config.num_attention_heads // (self._size("tp") if self._tensors else 1))
             keys, each = (
                 -(-heads // block.num_key_value_groups),
                 self._in_block * block.head_dim * self._itemsize,
             )
-            if heads % ranks or self._assembly.options.cp_ring:
+            if heads % ranks or self._plan.options.cp_ring:
                 yield from [Collective("send", "cp", "keys and values round the ring", 2 * keys * each)] * (
                     3 * ranks - 2
                 )
@@ -99,9 +103,9 @@ class _Step:
                     yield Collective("all_to_all", "cp", "attention, forward and backward", count * each)
 
     def experts(self) -> Iterator[Collective]:
-        has_copies = self._size("tp") > 1 and not self._assembly.sp
+        has_copies = self._size("tp") > 1 and not self._plan.sp
         tokens, choices = -(-self._own // (self._size("tp") if has_copies else 1)), self._choices
-        for experts, count in self._assembly.experts.dealt.items():
+        for experts, count in self._dealt.items():
             if experts in self._present:
                 yield Collective("all_to_all", "ep", "token counts", 8 * count)
                 yield from [
@@ -129,7 +133,7 @@ class _Step:
                 yield Collective("all_reduce", "dp", "gradients", whole // sizes["fsdp"])
 
     def stages(self) -> Iterator[Collective]:
-        if stage := self._assembly.stage:
+        if stage := self._stage:
             for _ in range((not stage.is_first) + (not stage.is_last)):
                 yield Collective("send", "pp", "hidden states or their gradient", self._hidden(self._whole))
             names = (
@@ -155,7 +159,7 @@ class _Step:
             if isinstance(weight, DTensor) and "fsdp" in (weight.device_mesh.mesh_dim_names or ()):
                 yield weight
         for child in unit.children():
-            if not isinstance(child, FSDPModule) and child not in self._assembly.experts.dealt:
+            if not isinstance(child, FSDPModule) and child not in self._dealt:
                 yield from self._weights_of(child)
 
     @staticmethod

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from conformance.ports.hyper_parallel.port import LibraryPort
 from hyper_parallel.codegen.files import import_generated, write_folder
-from hyper_parallel.distributed.options import Options
-from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.common.options import Options
+from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.tools.empty_model import empty_model_of
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from hyper_parallel.codegen.inline.recognition import ReplacementTarget, replacement_target
 from hyper_parallel.codegen.inline.scopes import Source, source_of
 from hyper_parallel.codegen.literals import as_expression
-from hyper_parallel.distributed.replacement import GIVEN
+from hyper_parallel.distributed.common.replacement import GIVEN
 
 
 class NotWritable(Exception):

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from hyper_parallel.distributed.checkpoint.weights import plain_name
-from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.stored_names import weight_map_of
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.pipeline_parallel.stage import stage_of
+from hyper_parallel.distributed.weights.weight_maps import weight_map_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def require_a_plain_models_adapter(model: nn.Module) -> None:
 
 def shares_of(model: Any, options: Mapping[str, Any]) -> list[Share]:
     """What peft would take from this stage, for the arguments of `save_pretrained`. Nothing without pp."""
-    if not ((state := state_of(model)) and state.stage and writes_an_adapter(model)):
+    if not (stage_of(model) and writes_an_adapter(model)):
         return []
     from peft import get_peft_model_state_dict  # here, since only a model with an adapter needs it
 

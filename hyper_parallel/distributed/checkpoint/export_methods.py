@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hyper_parallel.distributed.checkpoint.pretrained_saving import save_pretrained
-from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.common.state import state_of
 
 _METHOD = "save_pretrained"
 

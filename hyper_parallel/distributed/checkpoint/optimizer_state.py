@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from hyper_parallel.distributed.checkpoint.boxes import Parts
 from hyper_parallel.distributed.checkpoint.weights import Weights
+from hyper_parallel.distributed.weights.boxes import Parts
 
 # These say how a step is computed, which is for the new job to choose.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

@@ -10,13 +10,18 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.distributed.checkpoint import adapters
-from hyper_parallel.distributed.checkpoint.collecting import collect
+from hyper_parallel.distributed.checkpoint.barrier import require_all_ranks
 from hyper_parallel.distributed.checkpoint.export_folder import drafting, publish, require_no_adapter
 from hyper_parallel.distributed.checkpoint.folders import as_folder
-from hyper_parallel.distributed.checkpoint.roll_call import require_all_ranks
-from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
-from hyper_parallel.distributed.parameters import shadowed
-from hyper_parallel.distributed.stored_names import require_a_weight_map
+from hyper_parallel.distributed.checkpoint.gathering import collect
+from hyper_parallel.distributed.checkpoint.rank_errors import (
+    from_all_ranks,
+    on_each_rank,
+    on_first_rank,
+    world,
+)
+from hyper_parallel.distributed.weights.parameters import shadowed
+from hyper_parallel.distributed.weights.weight_maps import require_a_weight_map
 
 _MODEL_CARD = "README.md"
 

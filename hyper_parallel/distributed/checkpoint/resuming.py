@@ -12,13 +12,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hyper_parallel.distributed.checkpoint import manifest, optimizer_state, settings, small_state
-from hyper_parallel.distributed.checkpoint.boxes import Part, Parts
+from hyper_parallel.distributed.checkpoint.barrier import require_all_ranks
 from hyper_parallel.distributed.checkpoint.folders import as_folder, write_durably
-from hyper_parallel.distributed.checkpoint.roll_call import require_all_ranks
+from hyper_parallel.distributed.checkpoint.rank_errors import (
+    from_all_ranks,
+    on_each_rank,
+    on_first_rank,
+    world,
+)
 from hyper_parallel.distributed.checkpoint.shard_files import read_parts, stored_dtypes, write_parts
-from hyper_parallel.distributed.checkpoint.together import from_all_ranks, on_each_rank, on_first_rank, world
 from hyper_parallel.distributed.checkpoint.weights import Weights, weights_of
-from hyper_parallel.distributed.state import state_of
+from hyper_parallel.distributed.pipeline_parallel.stage import stage_of
+from hyper_parallel.distributed.weights.boxes import Part, Parts
 
 # Models that differ in these may have weights of the same names and shapes.
 _TELLING_FIELDS = ("model_type", "num_attention_heads")
@@ -38,7 +43,7 @@ def save_checkpoint(
     record, parts = on_each_rank(lambda: _offer(weights, optimizer))
     records, facts = from_all_ranks(record), _facts(model, weights)
     extras = from_all_ranks(on_each_rank(lambda: small_state.tensors_in(extra)))
-    if (state := state_of(model)) and state.stage:
+    if stage_of(model):
         small_state.require_no_stages_own(extras)
 
     def serialise() -> bytes:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hyper_parallel.distributed.checkpoint.boxes import Box
+from hyper_parallel.distributed.weights.boxes import Box
 
 _BLOCK_BYTES = 1 << 20
 _DTYPES = {

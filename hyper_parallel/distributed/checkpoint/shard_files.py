@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from hyper_parallel.distributed.checkpoint.boxes import Part, Parts
-from hyper_parallel.distributed.checkpoint.together import world
+from hyper_parallel.distributed.checkpoint.rank_errors import world
+from hyper_parallel.distributed.weights.boxes import Parts
+from hyper_parallel.distributed.weights.dcp_items import chunk_of, write_item
 
 
 def write_parts(folder: Path, parts: Parts) -> None:
@@ -32,15 +32,6 @@ def read_parts(folder: Path, parts: Parts) -> None:
 def stored_dtypes(folder: Path) -> dict[str, torch.dtype]:
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     return {name: each.properties.dtype for name, each in stored.items()}
-
-
-def chunk_of(part: Part) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(part.box.offsets), torch.Size(part.box.shape))
-
-
-def write_item(name: str, part: Part) -> dcp.WriteItem:
-    data = TensorWriteData(chunk_of(part), TensorProperties(part.values.dtype), torch.Size(part.shape))
-    return dcp.WriteItem(MetadataIndex(name, part.box.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 @contextlib.contextmanager

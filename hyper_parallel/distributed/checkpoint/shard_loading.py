@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.cuts import chunk_ranges
-from hyper_parallel.distributed.checkpoint.boxes import Box
 from hyper_parallel.distributed.checkpoint.pretrained_files import stored_tensors
 from hyper_parallel.distributed.checkpoint.transformers_internals import (
     Source,
@@ -16,6 +15,7 @@ from hyper_parallel.distributed.checkpoint.transformers_internals import (
     find_sources,
 )
 from hyper_parallel.distributed.checkpoint.weights import weights_of
+from hyper_parallel.distributed.weights.boxes import Box
 
 # With one of these, transformers places or changes the weights in ways of its own.
 _OPTIONS_FOR_WHOLE_LOADS = (

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.distributed.checkpoint.boxes import Box
 from hyper_parallel.distributed.checkpoint.safetensors_files import Stored
+from hyper_parallel.distributed.weights.boxes import Box
 
 
 @dataclass(frozen=True)

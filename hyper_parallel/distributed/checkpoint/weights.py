@@ -5,10 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.checkpoint.boxes import Box, Part, Parts
-from hyper_parallel.distributed.reordered_rows.tensor import parts_of
-from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.stored_names import StoredBlock, as_itself, weight_map_of, without_marks
+from hyper_parallel.distributed.pipeline_parallel.stage import stage_of
+from hyper_parallel.distributed.weights.boxes import Box, Part, Parts
+from hyper_parallel.distributed.weights.reordered_rows.tensor import parts_of
+from hyper_parallel.distributed.weights.weight_maps import (
+    StoredBlock,
+    as_itself,
+    weight_map_of,
+    without_marks,
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,8 @@ def _in(part: Part, block: StoredBlock) -> Iterator[Part]:
 def weights_of(model: nn.Module) -> Weights:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model={type(model).__name__} is no nn.Module")
-    state = state_of(model)
-    stage = state.stage if state and state.stage and state.stage.is_last else None
+    own_stage = stage_of(model)
+    stage = own_stage if own_stage and own_stage.is_last else None
     copied = {stage.model.get_parameter(name): name for name in stage.ties.origins} if stage else {}
     mapped = {
         plain_name(name): [StoredBlock(plain_name(each.name), each.shape, each.at) for each in blocks]

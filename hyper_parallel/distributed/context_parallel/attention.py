@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hyper_parallel.distributed.context_parallel.by_heads import attend_by_heads
+from hyper_parallel.distributed.common.wrapping import changed
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, cache_in_use
+from hyper_parallel.distributed.context_parallel.cache_attention import attend_to_shards
 from hyper_parallel.distributed.context_parallel.masks import GivenMask, LazyMask
-from hyper_parallel.distributed.context_parallel.merging import attend_to_shards
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 from hyper_parallel.distributed.context_parallel.ring import attend_in_a_ring
-from hyper_parallel.distributed.wrapping import changed
+from hyper_parallel.distributed.context_parallel.ulysses import attend_by_heads
 
 _NAME = "hyper_parallel_context"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")

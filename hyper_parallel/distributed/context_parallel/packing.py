@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.distributed.call_checks import tokens_of
+from hyper_parallel.distributed.common.input_checks import tokens_of
 
 _READ_ONLY_THE_MASK = ("eager", "sdpa", "flex_attention")
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.collectives import fan_out, join_shards, scale_gradient
-from hyper_parallel.distributed.agreement import Claim, agree
+from hyper_parallel.distributed.common.agreement import Claim, agree
+from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.encoder_parallel import planner
 from hyper_parallel.distributed.encoder_parallel.bucket import BUCKET, Bucket
 from hyper_parallel.distributed.encoder_parallel.contracts import (
@@ -19,7 +20,6 @@ from hyper_parallel.distributed.encoder_parallel.contracts import (
     EncoderSegment,
     EncoderWorkItem,
 )
-from hyper_parallel.distributed.topology import Topology
 
 _TEAM = ("cp", "tp")
 

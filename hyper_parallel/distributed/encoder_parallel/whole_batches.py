@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from hyper_parallel.distributed.agreement import Claim, agree, failing_together_before
+from hyper_parallel.distributed.common.agreement import Claim, agree, failing_together_before
+from hyper_parallel.distributed.common.topology import DATA_AXES
+from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, changed, wrap_forward
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
-from hyper_parallel.distributed.topology import DATA_AXES
-from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
 
 __all__ = ["WholeBatchAdapter"]
 

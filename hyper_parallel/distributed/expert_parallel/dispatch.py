@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core.collectives import exchange, join_shards, own_shard
 from hyper_parallel.core.cuts import chunk_sizes
-from hyper_parallel.distributed.topology import Topology
-from hyper_parallel.distributed.wrapping import Forward, as_keywords, changed, wrap_forward
+from hyper_parallel.distributed.common.topology import Topology
+from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, changed, wrap_forward
 
 
 @dataclass

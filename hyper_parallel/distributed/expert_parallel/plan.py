@@ -4,11 +4,11 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.core.cuts import chunk_sizes
-from hyper_parallel.distributed.data_parallel import shard_experts
+from hyper_parallel.distributed.common.plan import ExpertReplicas
+from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.expert_parallel.dispatch import Dispatch
-from hyper_parallel.distributed.local_view import Use
-from hyper_parallel.distributed.parameters import Uses
-from hyper_parallel.distributed.topology import Topology
+from hyper_parallel.distributed.weights.local_view import Use
+from hyper_parallel.distributed.weights.parameters import Uses
 
 
 class ExpertPlan:
@@ -36,8 +36,10 @@ class ExpertPlan:
             _, mesh = self._topology.expert_meshes(self._ranks)
             Dispatch(mesh, count, self._topology if has_copies else None).attach(experts)
 
-    def shard_further(self, model: nn.Module) -> None:
-        """Over the ranks that hold the same experts."""
-        for experts in (module for module in model.modules() if module in self.dealt):
-            if mesh := self._topology.expert_meshes(self._ranks)[0]:
-                shard_experts(experts, mesh, all_have_some=all(chunk_sizes(self.dealt[experts], self._ranks)))
+    def replicas(self) -> dict[nn.Module, ExpertReplicas]:
+        return {
+            experts: ExpertReplicas(
+                self._topology.expert_meshes(self._ranks)[0], all(chunk_sizes(count, self._ranks))
+            )
+            for experts, count in self.dealt.items()
+        }

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hyper_parallel.distributed.common.input_checks import IGNORED, require_classes
+from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
-from hyper_parallel.distributed.split_loss import IGNORED, require_classes
-from hyper_parallel.distributed.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
 
 # With this keyword a call runs only the own stage: on the value, and returning what to send on.
 RECEIVED = "hyper_parallel_received"

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.cuts import cut_evenly
-from hyper_parallel.distributed.anatomy import Anatomy
-from hyper_parallel.distributed.call_checks import require_fitting_inputs, tokens_of
-from hyper_parallel.distributed.pipeline_parallel.ties import TiedWeights
-from hyper_parallel.distributed.state import state_of
-from hyper_parallel.distributed.tensor_parallel.boundaries import require_known_ids
-from hyper_parallel.distributed.topology import Topology
-from hyper_parallel.distributed.wrapping import Forward
+from hyper_parallel.distributed.common.anatomy import Anatomy
+from hyper_parallel.distributed.common.input_checks import (
+    require_fitting_inputs,
+    require_known_ids,
+    tokens_of,
+)
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.topology import Topology
+from hyper_parallel.distributed.common.wrapping import Forward
+from hyper_parallel.distributed.pipeline_parallel.tied_weights import TiedWeights
 
 _FOR_THE_HEAD = ("labels", "logits_to_keep")
 _BY_LAYER = ("output_hidden_states", "output_attentions")
@@ -154,6 +157,12 @@ class Stage:
             output["router_logits"] = (*earlier, *output.get("router_logits", ()))
 
 
+def stage_of(model: nn.Module) -> Stage | None:
+    """None without pp."""
+    state = state_of(model)
+    return state.get(Stage) if state else None
+
+
 def unfinished_ties() -> list[nn.Parameter]:
     """The tied weights that a running backward pass has yet to give the other stage's gradient."""
     return [weight for stage in _stages if hasattr(stage, "ties") for weight in stage.ties.unfinished()]
@@ -162,7 +171,7 @@ def unfinished_ties() -> list[nn.Parameter]:
 def stage_holding(weights: Collection[Tensor]) -> Stage | None:
     """Parameters don't say that they are one stage's share of a model. No weights fit only a sole stage."""
     wanted = set(weights)
-    built = [stage for stage in _stages if getattr(state_of(stage.model), "stage", None) is stage]
+    built = [stage for stage in _stages if stage_of(stage.model) is stage]
     if not wanted and len(built) == 1:
         return built[0]
     return next((stage for stage in built if not wanted.isdisjoint(stage.model.parameters())), None)

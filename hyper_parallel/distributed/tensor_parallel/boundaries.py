@@ -17,7 +17,8 @@ from hyper_parallel.core.collectives import (
     sum_to_shards,
 )
 from hyper_parallel.core.cuts import chunk_sizes, padded
-from hyper_parallel.distributed.wrapping import (
+from hyper_parallel.distributed.common.input_checks import require_known_ids
+from hyper_parallel.distributed.common.wrapping import (
     COMPUTES_OTHERWISE,
     Forward,
     as_keywords,
@@ -25,12 +26,6 @@ from hyper_parallel.distributed.wrapping import (
 )
 
 _WRITTEN_ENTRY, _WRITTEN_SUM = "_hyper_parallel_entry", "_hyper_parallel_sum"
-
-
-def require_known_ids(ids: Tensor, vocab_size: int) -> None:
-    """Any other id is in no rank's rows, and would silently embed as zeros."""
-    if (unknown := (ids < 0) | (ids >= vocab_size)).any():
-        raise ValueError(f"input_ids holds {ids[unknown][0].item()}, outside the vocabulary of {vocab_size}")
 
 
 @dataclass

@@ -9,8 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.core.cuts import chunk_ranges, chunk_sizes
-from hyper_parallel.distributed.local_view import Use
-from hyper_parallel.distributed.parameters import SHARED_WORK, WHOLE, Uses, split_use
 from hyper_parallel.distributed.tensor_parallel.blocks import (
     HeadedBlock,
     MlpParts,
@@ -28,6 +26,8 @@ from hyper_parallel.distributed.tensor_parallel.boundaries import (
 from hyper_parallel.distributed.tensor_parallel.heads import deal_heads
 from hyper_parallel.distributed.tensor_parallel.regions import Region
 from hyper_parallel.distributed.tensor_parallel.validation import validate_regions
+from hyper_parallel.distributed.weights.local_view import Use
+from hyper_parallel.distributed.weights.parameters import SHARED_WORK, WHOLE, Uses, split_use
 
 
 class TensorParallelPlan:

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel.core.cuts import chunk_ranges
-from hyper_parallel.distributed.local_view import Use
-from hyper_parallel.distributed.parameters import shadowed
+from hyper_parallel.distributed.weights.local_view import Use
+from hyper_parallel.distributed.weights.parameters import shadowed
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import nn
 
 from hyper_parallel import components
 from hyper_parallel.distributed.checkpoint.weights import weights_of
-from hyper_parallel.distributed.stored_names import note_replacement, require_a_weight_map
+from hyper_parallel.distributed.weights.weight_maps import note_replacement, require_a_weight_map
 from tests.models import assert_close, small_model
 
 

@@ -7,7 +7,7 @@ import transformers
 
 import hyper_parallel
 from hyper_parallel.cli.main import main
-from hyper_parallel.distributed.parameters import local_part
+from hyper_parallel.distributed.weights.parameters import local_part
 from tests.models import labelled, mesh_of, small_model
 
 _models = []
@@ -29,7 +29,7 @@ def step():
     with (
         pytest.MonkeyPatch.context() as patch
     ):  # so that each exchange shows as the collective that it stands for
-        patch.setattr("hyper_parallel.distributed.training.exchanging_directly", nullcontext)
+        patch.setattr("hyper_parallel.distributed.training.train_step.exchanging_directly", nullcontext)
         hyper_parallel.train_step(_models[0], labelled("unmasked"))
 
 

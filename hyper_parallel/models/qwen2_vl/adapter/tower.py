@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from hyper_parallel.core.cuts import padded
 from hyper_parallel.distributed.encoder_parallel.bucket import BUCKET, Bucket
 from hyper_parallel.distributed.encoder_parallel.contracts import Encode, EncoderSegment, EncoderWorkItem
-from hyper_parallel.distributed.parameters import shadowed
+from hyper_parallel.distributed.weights.parameters import shadowed
 from hyper_parallel.models.qwen2_vl.adapter.images import parse_images
 
 _KINDS = {"image": "pixel_values", "video": "pixel_values_videos"}

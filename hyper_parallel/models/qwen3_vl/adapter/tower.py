@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from hyper_parallel.distributed.encoder_parallel.bucket import Bucket
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
-from hyper_parallel.distributed.parameters import shadowed
+from hyper_parallel.distributed.weights.parameters import shadowed
 from hyper_parallel.models.qwen2_vl.adapter.tower import TowerAdapter
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from hyper_parallel import parallelize
-from hyper_parallel.distributed.parameters import local_part
+from hyper_parallel.distributed.weights.parameters import local_part
 from tests.models import mesh_of, small_model
 
 # Nothing here divides by 2 or 4, and 3 experts leave one of 4 ranks with none.

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from conformance.findings import Failure
 from hyper_parallel import load_checkpoint, save_checkpoint, save_pretrained, train_step
-from hyper_parallel.distributed.checkpoint import roll_call
-from hyper_parallel.distributed.checkpoint.boxes import part_of
+from hyper_parallel.distributed.checkpoint import barrier
 from hyper_parallel.distributed.checkpoint.folders import sole_writer
+from hyper_parallel.distributed.weights.boxes import part_of
 from tests.hyper_parallel.distributed.checkpoint.splitting import (
     assert_identical,
     local_state,
@@ -349,8 +349,8 @@ def test_numpy_numbers_are_saved_as_numbers_and_a_tilde_is_the_home_folder(tmp_p
 
 
 def call_on_the_first_rank_alone(folder):
-    model, before = split(whole_model(), "tp=2"), vars(roll_call).copy()
-    vars(roll_call).update(NOTICE_AFTER=0.05, LIMIT_FOR_THE_FIRST_ALONE=0.2)
+    model, before = split(whole_model(), "tp=2"), vars(barrier).copy()
+    vars(barrier).update(NOTICE_AFTER=0.05, LIMIT_FOR_THE_FIRST_ALONE=0.2)
     try:
         for call in (save_checkpoint, load_checkpoint, lambda folder, model: model.save_pretrained(folder)):
             if dist.get_rank() == 0:
@@ -358,11 +358,11 @@ def call_on_the_first_rank_alone(folder):
                     call(folder, model)
             dist.barrier()
         assert not list(folder.iterdir())
-        vars(roll_call)["LIMIT_FOR_THE_FIRST_ALONE"] = 0.2 if dist.get_rank() else 30
+        vars(barrier)["LIMIT_FOR_THE_FIRST_ALONE"] = 0.2 if dist.get_rank() else 30
         time.sleep(0 if dist.get_rank() else 0.4)
         save_checkpoint(folder, model)
     finally:
-        vars(roll_call).update(before)
+        vars(barrier).update(before)
 
 
 def test_the_first_rank_alone_is_told_and_a_slow_first_rank_is_waited_for(ranks, tmp_path):

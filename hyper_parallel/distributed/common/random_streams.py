@@ -1,0 +1,124 @@
+"""Dropout and other noise, right whether the ranks have one seed or a seed each.
+
+Ranks that hold the same activations must draw the same numbers, or their weights drift apart. Ranks that hold
+different parts (rows, layers, tokens, heads) must not. So a call in training mode draws from a stream that
+the cp x tp ranks share, and each split region from a branch of it.
+
+A branch depends only on the generator's state, so activation checkpointing draws the same masks again.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.distributed.common.agreement import first_ranks_number
+from hyper_parallel.distributed.common.topology import DATA_AXES, Topology
+from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
+
+# The upper half of our streams' seeds. The generator's state then says whether it is one of them.
+_TAG = 0x48505253
+_SHARING_AXES = ("cp", "tp")
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+def is_noisy(module: nn.Module) -> bool:
+    return isinstance(module, _DROPOUTS) or hasattr(module, "jitter_noise")
+
+
+class RandomStreams:
+    """The caller's own generator moves on only if the model drew something, as in one process."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._attached: set[nn.Module] = set()
+        self._has_drawn = False
+
+    def attach(self, module: nn.Module, axes: Sequence[str] = (), until: nn.Module | None = None) -> None:
+        """`module` is split over `axes`, up to its part `until`. Parts are attached before their owners."""
+        if module not in self._attached:
+            self._attached.add(module)
+            switches = [part for part in module.modules() if part in self._attached]
+            region = _Region(self, len(self._attached), axes, switches)
+            wrap_forward(module, region.run)
+            if until is not None:
+                until.register_forward_pre_hook(region.end)
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Does nothing inside another such block."""
+        if _is_in_a_stream():
+            yield
+            return
+        first = first_ranks_number(self._topology, _checksum(self._states()), _SHARING_AXES)
+        self._has_drawn = False
+        leave = self._enter(first, *map(self._topology.rank, ("pp", *DATA_AXES)))
+        try:
+            yield
+        finally:
+            leave()
+            if self._has_drawn:
+                torch.rand((), device="cpu")
+
+    def branch(self, region: int, axes: Sequence[str]) -> Callable[[], None] | None:
+        """From now on, ranks that differ on `axes` draw other numbers. Returns the way back, if any."""
+        if not axes or not _is_in_a_stream():
+            return None
+        return self._enter(_checksum(self._states()), region, *map(self._topology.rank, axes))
+
+    def _enter(self, *numbers: int) -> Callable[[], None]:
+        earlier, seed = self._states(), _TAG << 32 | zlib.crc32(repr(numbers).encode())
+        torch.default_generator.manual_seed(seed)
+        for device in self._generators[1:]:
+            device.manual_seed(seed)
+        return partial(self._leave, earlier, _checksum(self._states()))
+
+    def _leave(self, earlier: list[Tensor], when_fresh: int) -> None:
+        self._has_drawn |= _checksum(self._states()) != when_fresh
+        for generator, state in zip(self._generators, earlier, strict=True):
+            generator.set_rng_state(state)
+
+    def _states(self) -> list[Tensor]:
+        return [generator.get_rng_state() for generator in self._generators]
+
+    @property
+    def _generators(self) -> list[Any]:
+        kind = self._topology.mesh.device_type
+        return [torch] if kind == "cpu" else [torch, torch.get_device_module(kind)]
+
+
+class _Region:
+    """`switches` are the modules in it whose training mode may turn noise on."""
+
+    def __init__(
+        self, streams: RandomStreams, number: int, axes: Sequence[str], switches: list[nn.Module]
+    ) -> None:
+        self._streams, self._number, self._axes, self._switches = streams, number, axes, switches
+        self._leave: Callable[[], None] | None = None
+
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(module.training for module in self._switches):
+            return forward(*args, **kwargs)
+        with self._streams.shared():
+            self._leave = self._streams.branch(self._number, self._axes)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.end()
+
+    def end(self, *_: Any) -> None:
+        if leave := self._leave:
+            self._leave = None
+            leave()
+
+
+def _is_in_a_stream() -> bool:
+    return torch.initial_seed() >> 32 == _TAG
+
+
+def _checksum(states: list[Tensor]) -> int:
+    return zlib.crc32(b"".join(state.numpy().tobytes() for state in states))

@@ -1,0 +1,1 @@
+"""Weights replicated over `dp`, and sharded over `fsdp` and `cp`."""

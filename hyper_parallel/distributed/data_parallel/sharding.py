@@ -1,0 +1,80 @@
+"""`dp`, `fsdp` and the parameters' share of `cp`, through `fully_shard`."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+from hyper_parallel.distributed.common.anatomy import Anatomy
+from hyper_parallel.distributed.weights.local_view import viewed_parameters
+
+
+@contextmanager
+def allowing_empty_shards(model: nn.Module) -> Iterator[None]:
+    """`fully_shard` can't reduce the gradient of a gathered parameter that tp or ep left empty.
+
+    So that one gets none. The parameter at rest, which the block makes, is empty too and takes its place.
+    """
+    empty = [
+        (module, view, name)
+        for module, view, name in viewed_parameters(model)
+        if not getattr(module, name).to_local().numel()
+    ]
+    yield
+    for module, view, name in empty:
+        if getattr(module, name).device_mesh.ndim > 1:
+            view.stand_ins[name] = getattr(module, name)
+
+
+def shard_experts(experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) -> None:
+    """`mesh` holds the ranks with the same experts."""
+    shards = mesh.size(mesh.ndim - 1)
+
+    def placement(parameter: nn.Parameter) -> Shard:
+        # A rank may have fewer experts than there are shards, but only dimension 0 may be uneven or empty.
+        return Shard(1 if all_have_some and parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
+
+    fully_shard(experts, mesh=mesh, shard_placement_fn=placement, reshard_after_forward=True)
+
+
+def shard_model(
+    model: nn.Module,
+    anatomy: Anatomy,
+    towers: Collection[nn.Module],
+    mesh: DeviceMesh,
+    dealt: Collection[nn.Module],
+) -> None:
+    """Each layer is gathered on its own. The parameters of the `dealt` modules are left as they are."""
+    ignored = {parameter for module in dealt for parameter in module.parameters()}
+    blocks = [block for tower in towers for block in _first_list_in(tower)]
+    # transformers finds a decoder's hidden states by its class, which `fully_shard` would change.
+    outer = [*anatomy.before, *anatomy.after] if model is anatomy.decoder else [model]
+    units = [part for layer in anatomy.layers for part in (*_of_other_dtypes(layer), layer)]
+    for unit in (*units, *blocks, *towers, *outer):
+        if next(unit.parameters(), None) is not None:
+            # The root too, or after a call without a backward pass its parameters would be other objects.
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+
+
+def _first_list_in(tower: nn.Module) -> Collection[nn.Module]:
+    """Its blocks. Other parts run once for each image, so unequally often on the ranks."""
+    lists = [list(child) for child in tower.children() if isinstance(child, nn.ModuleList)]
+    return next(iter(lists), [])
+
+
+def _of_other_dtypes(layer: nn.Module) -> list[nn.Module]:
+    """A unit has one dtype, and some models keep their routers in float32."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in layer.parameters():
+        sizes[parameter.dtype] += parameter.numel()
+    return [
+        part
+        for part in layer.modules()
+        if len(sizes) > 1
+        and {each.dtype for each in part.parameters(recurse=False)} - {max(sizes, key=sizes.__getitem__)}
+    ][::-1]

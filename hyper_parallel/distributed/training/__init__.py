@@ -1,0 +1,1 @@
+"""`train_step`, the loss on split logits, and clipping."""

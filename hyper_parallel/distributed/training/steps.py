@@ -1,0 +1,27 @@
+"""Prepares the head for a loss on split logits."""
+
+from typing import Any
+
+from torch import nn
+
+from hyper_parallel.distributed.common.plan import SplitPlan, Step
+from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
+from hyper_parallel.distributed.training.split_logits import SplitLogits
+
+
+class SplitLoss(Step):
+    """`train_step` takes that loss. So does any call with labels, where the sequence is cut and pp is off."""
+
+    def check(self, plan: SplitPlan) -> None:
+        model: Any = plan.model
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        stage, tensors = plan.state.get(Stage), plan.step(TensorParallel).tensors
+        if isinstance(head, nn.Linear):
+            logits = SplitLogits(model, head, plan.topology, tensors.joins.get(head) if tensors else None)
+            if not stage or stage.is_last:
+                plan.state.add(logits)
+
+    def apply(self, plan: SplitPlan) -> None:
+        if (logits := plan.state.get(SplitLogits)) and plan.cuts_tokens and not plan.state.get(Stage):
+            logits.use_for_calls_with_labels()

@@ -1,0 +1,103 @@
+"""One step's forward and backward passes, the same call on every mesh."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from hyper_parallel.core.direct import exchanging_directly
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.topology import DATA_AXES
+from hyper_parallel.distributed.data_parallel.fsdp_guards import recover
+from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run_pipeline
+from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.split_model.call_guard import CallGuard
+from hyper_parallel.distributed.training.batch_checks import agreed_calls
+from hyper_parallel.distributed.training.split_logits import SplitLogits, has_the_usual_loss
+from hyper_parallel.distributed.weights.local_view import summing_small_gradients_at_the_end
+
+Batch = Mapping[str, Any]
+
+
+def train_step(
+    model: nn.Module,
+    batches: Batch | Iterable[Batch],
+    *,
+    label_smoothing: float = 0.0,
+    schedule: str = "1f1b",
+    scaler: torch.amp.GradScaler | None = None,
+) -> Tensor:
+    """Adds the gradients of one step to `.grad`, and returns its loss, the same on every rank.
+
+    `batches` are this rank's: the model's keyword arguments, `labels` among them. The loss is the mean over
+    the labels of all batches and all data-parallel ranks, plus the mean of any auxiliary loss. Under pp each
+    batch is a microbatch, and `schedule` is "1f1b" or "gpipe". With a `scaler` the gradients are scaled, and
+    the returned loss is not.
+    """
+    state = state_of(model)
+    if state is None or not hasattr(model, "prepare_inputs_for_generation"):
+        raise ValueError(f"model={type(model).__name__} is no language model that parallelize has returned")
+    if schedule not in SCHEDULES:
+        raise ValueError(f"schedule={schedule!r} is not one of {', '.join(SCHEDULES)}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing={label_smoothing!r} is not between 0 and 1")
+    if label_smoothing and not has_the_usual_loss(model):
+        raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise ValueError(f"scaler={scaler!r} is no torch.amp.GradScaler")
+    topology, stage, split_logits = state.topology, state.get(Stage), state.get(SplitLogits)
+    calls, labels = agreed_calls(model, state, batches)
+    _warn_of_narrow_weights(model)
+    scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=topology.device))
+    # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
+    mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
+    calls = [call | {"num_items_in_batch": mean_count} for call in calls]
+    with (
+        torch.enable_grad(),
+        exchanging_directly(),
+        split_logits.kept(label_smoothing) if split_logits else nullcontext(),
+        state.require(CallGuard).already_checked(),
+        # `fully_shard` takes each layer's gradients as soon as they are there.
+        nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),
+    ):
+        try:
+            loss = run_pipeline(stage, calls, schedule, scale) if stage else _accumulate(model, calls, scale)
+        except Exception:
+            recover(model)
+            raise
+    for group in topology.groups(*DATA_AXES):
+        dist.all_reduce(loss, group=group)
+    return loss / topology.size(*DATA_AXES)
+
+
+def _warn_of_narrow_weights(model: nn.Module) -> None:
+    if narrow := [each.dtype for each in model.parameters() if each.requires_grad and each.itemsize < 4]:
+        warnings.warn(
+            f"the model trains weights in {narrow[0]}, which rounds most of an optimizer's updates away; "
+            'load it with dtype="float32", and call train_step inside torch.autocast',
+            stacklevel=3,
+        )
+
+
+def _accumulate(model: nn.Module, calls: list[dict[str, Any]], scale: Tensor | float) -> Tensor:
+    losses = []
+    try:
+        for call in calls:
+            _average_over_replicas(model, call is calls[-1])
+            loss = model(**call).loss / len(calls)
+            (loss * scale).backward()
+            losses.append(loss.detach())
+    finally:
+        _average_over_replicas(model, True)
+    return torch.stack(losses).sum()
+
+
+def _average_over_replicas(model: nn.Module, now: bool) -> None:
+    """Once a step is enough. Shards are still reduced each time, which keeps the gradients small."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(now)

@@ -1,0 +1,192 @@
+"""While its module runs, each DTensor parameter shows as a plain local tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.utils.hooks import RemovableHandle
+
+from hyper_parallel.core.collectives import scale_gradient, sum_over_group
+from hyper_parallel.core.shard.dtensors import shard_of, with_shard
+from hyper_parallel.distributed.weights.reordered_rows.tensor import relabelled
+
+_ATTRIBUTE = "_hyper_parallel_view"
+# Up to this many elements, an all-reduce costs more in waiting than in moving.
+SMALL_GRADIENT = 2**16
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a parameter lies on the tp ranks or on `mesh`, and what this rank computes with."""
+
+    placement: Placement = Replicate()  # noqa: RUF009  (placements are immutable)
+    # Each rank uses its replica for other work, so the gradients are parts of a sum.
+    partial_gradient: bool = False
+    # The dimension, and the ranges along it, that this rank takes from its replica.
+    dim: int = 0
+    ranges: tuple[range, ...] | None = None
+    mesh: DeviceMesh | None = None
+    gradient_scale: float = 1.0
+    # At rest a fused weight holds its rows in this order, so that a shard has some of each block.
+    order: tuple[range, ...] | None = None
+
+    def at_rest(self, whole: Tensor) -> Tensor:
+        return torch.cat([whole[rows.start : rows.stop] for rows in self.order]) if self.order else whole
+
+    def local(self, parameter: DTensor) -> Tensor:
+        if parameter.device_mesh.ndim > 1:
+            raise RuntimeError("this module's weights are gathered only while the model runs; call the model")
+        if torch.is_grad_enabled() and parameter.requires_grad:
+            local = _ToLocal.apply(parameter, (Partial(),) if self.partial_gradient else parameter.placements)
+            local = scale_gradient(local, self.gradient_scale)
+        else:
+            local = parameter.to_local()
+        if self.ranges is None:
+            return local
+        pieces = [local.narrow(self.dim, piece.start, len(piece)) for piece in self.ranges]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
+
+
+class LocalView:
+    """nn.Module looks a parameter up only when the instance has no attribute of its name."""
+
+    def __init__(self, uses: Mapping[str, Use]) -> None:
+        self.uses = uses
+        # Parameters that get the gradient in the place of the empty ones of the same names.
+        self.stand_ins: dict[str, DTensor] = {}
+        self.summed_later: set[str] = set()
+        self._sum_hooks: dict[str, RemovableHandle] = {}
+
+    def attach(self, module: nn.Module, reader: nn.Module) -> None:
+        """The weights show while `reader` runs: the module, or one that reads them without a call."""
+        vars(module)[_ATTRIBUTE], self._reader = self, reader
+        self._hooks = [
+            reader.register_forward_pre_hook(partial(self._show, module), prepend=True),
+            reader.register_forward_hook(partial(self._hide, module), always_call=True),
+        ]
+
+    @contextmanager
+    def always_shown(self, module: nn.Module) -> Iterator[None]:
+        """Without gradients, and without the hooks, which cost a small module more than its own work."""
+        for hook in self._hooks:
+            hook.remove()
+        try:
+            self._show(module)
+            yield
+        finally:
+            self._hide(module)
+            self.attach(module, self._reader)
+
+    def _show(self, module: nn.Module, *_: Any) -> None:
+        self._hide(module)  # an interrupted call skips its hooks
+        parameters = {name: getattr(module, name) for name in self.uses}
+        for name, use in self.uses.items():
+            # Anew for each call, because `module.to` and `deepcopy` drop a parameter's hooks.
+            if use.partial_gradient and torch.is_grad_enabled() and parameters[name].requires_grad:
+                if name in self._sum_hooks:
+                    self._sum_hooks.pop(name).remove()
+                if name not in self.summed_later:
+                    self._sum_hooks[name] = parameters[name].register_hook(_sum_if_partial)
+        shown = {name: use.local(parameters[name]) for name, use in self.uses.items()}
+        for name, stand_in in self.stand_ins.items():
+            empty = _ToLocal.apply(stand_in, stand_in.placements)
+            shown[name] = empty.reshape_as(shown[name]).to(shown[name])
+        vars(module).update(shown)
+
+    def _hide(self, module: nn.Module, *_: Any) -> None:
+        for name in self.uses:
+            vars(module).pop(name, None)
+
+
+def viewed_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, LocalView, str]]:
+    for module in model.modules():
+        if view := vars(module).get(_ATTRIBUTE):
+            yield from ((module, view, name) for name in view.uses)
+
+
+@contextmanager
+def keeping_local_views(model: nn.Module) -> Iterator[None]:
+    """For many small calls without gradients, between which the weights stay as and where they are."""
+    with ExitStack() as stack:
+        for module, view in {module: view for module, view, _ in viewed_parameters(model)}.items():
+            # The boundaries change what these two show, for one call.
+            if "bias" not in view.uses and not isinstance(module, nn.Embedding):
+                stack.enter_context(view.always_shown(module))
+        yield
+
+
+@contextmanager
+def summing_small_gradients_at_the_end(model: nn.Module) -> Iterator[None]:
+    """One all-reduce for all the block's backward passes, and not one for each norm in each."""
+    earlier: dict[Tensor, Tensor | None] = {}
+    views = []
+    for module, view, name in viewed_parameters(model):
+        weight = getattr(module, name)
+        if view.uses[name].partial_gradient and weight.numel() <= SMALL_GRADIENT:
+            view.summed_later.add(name)
+            views.append(view)
+            earlier.setdefault(weight, weight.grad)
+            weight.grad = None
+    try:
+        yield
+        _sum_together([weight for weight in earlier if _is_partial(weight.grad)])
+    finally:
+        for view in views:
+            view.summed_later.clear()
+        for weight, gradient in earlier.items():
+            if weight.grad is None or _is_partial(weight.grad):
+                weight.grad = gradient
+            elif gradient is not None:
+                weight.grad = gradient.add_(weight.grad)
+
+
+def _is_partial(gradient: Any) -> bool:
+    return gradient is not None and gradient.placements[0].is_partial()
+
+
+def _sum_together(weights: list[Any]) -> None:
+    alike = defaultdict(list)
+    for weight in weights:
+        alike[weight.device_mesh, weight.dtype].append(weight)
+    for (mesh, _), members in alike.items():
+        flat = torch.cat([shard_of(weight.grad).flatten() for weight in members])
+        dist.all_reduce(flat, group=mesh.get_group())
+        for weight, total in zip(members, flat.split([weight.numel() for weight in members]), strict=True):
+            weight.grad = with_shard(weight, total.view(weight.shape).clone(), weight.placements)
+
+
+def _sum_if_partial(gradient: DTensor) -> DTensor:
+    """Runs once a backward pass, however often the parameter was used."""
+    if not gradient.requires_grad and gradient.placements == (Partial(),):
+        total = sum_over_group(shard_of(gradient), gradient.device_mesh.get_group())
+        return with_shard(gradient, total, (Replicate(),))
+    return gradient.redistribute(placements=[Replicate()])
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local`, at a part of its cost. `placements` are the gradient's."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor, placements: tuple[Placement, ...]) -> Tensor:
+        ctx.parameter, ctx.placements = parameter, placements
+        ctx.set_materialize_grads(False)
+        return shard_of(parameter).view_as(shard_of(parameter))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[DTensor | None, None]:
+        like = ctx.parameter
+        if gradient is None:
+            return None, None
+        if gradient.requires_grad:  # for a second derivative
+            sizes = {"shape": like.shape, "stride": like.stride()}
+            whole = DTensor.from_local(gradient.contiguous(), like.device_mesh, ctx.placements, **sizes)
+            return relabelled(whole, type(like)), None
+        return with_shard(like, gradient.contiguous(), ctx.placements), None
