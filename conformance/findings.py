@@ -31,6 +31,9 @@ class Finding:
     message: str
     readings: tuple[Reading, ...] = ()
 
+    def with_line(self, line: str) -> "Finding":
+        return replace(self, message=f"{self.message}\n{line}")
+
 
 class Failure(Exception):
     """Ends a case as failed."""
@@ -46,7 +49,7 @@ class Failure(Exception):
 
     def with_line(self, line: str) -> "Failure":
         """Adds it to the message."""
-        self.finding = replace(self.finding, message=f"{self.finding.message}\n{line}")
+        self.finding = self.finding.with_line(line)
         return self
 
 

@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from conformance.compare.bounds import Expected
-from conformance.families.features import DROPOUT
 from conformance.families.subject import Subject
 from conformance.findings import Failure, RankRaised, Refusal, Skip
 from conformance.plan.cases import Case
 from conformance.plan.meshes import Mesh
-from conformance.ports.declaration import EITHER_SEEDING
 from conformance.ports.loading import describe_port
 from conformance.ranks.pool import RankPool
 from conformance.reference.reach import unreached_weights
@@ -76,11 +74,10 @@ class Trial:
         try:
             yield
         except Failure as failure:
-            if offer in self.offers:
-                raise
-            if not isinstance(failure, RankRaised) or NotImplementedError.__name__ not in failure.error_types:
-                name = DROPOUT if offer == EITHER_SEEDING else offer
-                failure.with_line(f'a port that has no {what} declares declines=["{name}"]')
+            is_declined = (
+                isinstance(failure, RankRaised) and NotImplementedError.__name__ in failure.error_types
+            )
+            if offer in self.offers or not is_declined:
                 raise
             self.notes.append(f"the port has no {what}")
             self.build_port()  # the error has ended its ranks

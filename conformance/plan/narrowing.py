@@ -1,5 +1,6 @@
 """A merged model must cost the user nothing: a failure is narrowed, and a refusal hides no other fault."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,8 @@ from conformance.families.subject import Family, Variant
 from conformance.findings import THE_REFERENCE, Outcome
 from conformance.plan.cases import Case
 from conformance.plan.conditions import conditions_of, merged, without
+from conformance.plan.optional_features import FeatureFinder
+from conformance.ports.built_in import BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,9 @@ class Result:
     outcome: Outcome
     is_known: bool = False
     is_narrowed: bool = True
+    # What the port may decline to be rid of the failure: all of these features, or else one condition.
+    features: tuple[str, ...] = ()
+    may_decline: bool = False
 
     @property
     def conditions(self) -> list[Variant]:
@@ -25,7 +31,18 @@ class Result:
 
     @property
     def explained(self) -> Outcome:
-        """With the conditions named, where the model had others too."""
+        outcome, names = self._with_conditions, self.features
+        if self.may_decline and not names and self.is_narrowed and self.judged.subject.variant.merges:
+            names = () if outcome.earlier_checks else tuple(each.name for each in self.conditions[:1])
+        if outcome.finding is None or not names:
+            return outcome
+        needs = f"it shows only with {' or '.join(names)}; " if self.features else ""
+        line = f"{needs}a port that doesn't offer that declares declines={json.dumps(names)}"
+        return replace(outcome, finding=outcome.finding.with_line(line))
+
+    @property
+    def _with_conditions(self) -> Outcome:
+        """Named, where the model had others too."""
         outcome, names = self.outcome, ", ".join(each.name for each in self.conditions)
         if not (self.is_narrowed and self.judged.subject.variant.merges) or outcome.status == "passed":
             return outcome
@@ -35,16 +52,20 @@ class Result:
             line = f"it shows only on a port that has run the checks {', '.join(outcome.earlier_checks)}"
         else:
             line = f"the fewest conditions that show it: {names}" if names else "base fails too"
-        return replace(
-            outcome, finding=replace(outcome.finding, message=f"{outcome.finding.message}\n{line}")
-        )
+        return replace(outcome, finding=outcome.finding.with_line(line))
 
 
 class Narrower:
-    """`is_known(case, where)` says whether the user expects that failure."""
+    """`is_known(case, where)` says whether the user expects that failure.
 
-    def __init__(self, judge: Callable[[Case], Outcome], is_known: Callable[[Case, str], bool]) -> None:
+    `advises`: a finding says what the port could decline, which takes further runs.
+    """
+
+    def __init__(
+        self, judge: Callable[[Case], Outcome], is_known: Callable[[Case, str], bool], advises: bool = True
+    ) -> None:
         self._judge_on_ranks, self._is_known = judge, is_known
+        self._feature_finder = FeatureFinder(self._judge) if advises else None
         self._family: Family | None = None
         self._outcomes: dict[Case, Outcome] = {}
         self._refused_builds: dict[Case, Outcome] = {}
@@ -86,7 +107,17 @@ class Narrower:
             return Result(
                 case, narrowed, Outcome("skipped", reason="transformers has no model with all of them")
             )
-        return Result(case, narrowed, outcome, self._expects(case, narrowed))
+        return self._with_advice(Result(case, narrowed, outcome, self._expects(case, narrowed)))
+
+    def _with_advice(self, result: Result) -> Result:
+        is_the_users = result.judged.port.target not in BUILT_IN and _kind_of(result.outcome) == "failed"
+        if not self._feature_finder or not is_the_users or result.is_known:
+            return result
+        finding = result.outcome.finding
+        # A hang costs each attempt a timeout, and a fault after other checks would not come again.
+        is_repeatable = finding is not None and finding.kind != "hang" and not result.outcome.earlier_checks
+        found = self._feature_finder.behind(result.narrowed) if is_repeatable else []
+        return replace(result, features=tuple(found), may_decline=True)
 
     @staticmethod
     def _is_ours(case: Case) -> bool:

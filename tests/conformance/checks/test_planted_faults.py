@@ -117,7 +117,7 @@ class Bench:
         return self.results(case)[-1]
 
     def _results(self, case):
-        return list(Narrower(self.judge.judge, is_known=lambda case, where: False).results(case))
+        return list(Narrower(self.judge.judge, is_known=lambda case, where: False, advises=False).results(case))
 
 
 @pytest.fixture(scope="module")
