@@ -5,7 +5,7 @@ import math
 
 from conformance.families.discovery.config_fields import Values
 from conformance.families.shrinking import rotary
-from conformance.families.shrinking.counts import counts_named, divided_alike, first_count
+from conformance.families.shrinking.counts import ALIGNED, counts_named, divided_alike, first_count
 
 _HEADS = (r"num_attention_heads", r"(n|num)_(attn_|q_|query_)?heads?|heads|decoder_attention_heads")
 _KV_HEADS = r"(n|num)_(global_)?(key_value|kv)_heads?|n_head_kv|multi_query_group_num|num_query_groups"
@@ -37,7 +37,7 @@ def small_heads(values: Values, is_tower: bool) -> Values:
         small |= _in_ratio(values, heads, counts_named(values, _KV_HEADS), least_heads)
         small |= _head_and_hidden_sizes(values, hidden, values[heads], small[heads], least_hidden)
     else:
-        small[hidden] = divided_alike(values[hidden], least_hidden)
+        small[hidden] = divided_alike(values[hidden], least_hidden, ALIGNED)
     return small | _state_space_heads(values, values[hidden], small[hidden])
 
 
@@ -76,7 +76,7 @@ def _head_and_hidden_sizes(values: Values, hidden: str, heads: int, few: int, le
 
 def _hidden_apart_from_heads(hidden: int, heads: int, few: int, size: int, least: int) -> int:
     """Some configs want the heads to divide it all the same."""
-    step = math.lcm(few if hidden % heads == 0 else 1, math.gcd(hidden, 24))
+    step = math.lcm(few if hidden % heads == 0 else 1, math.gcd(hidden, ALIGNED))
     candidates = itertools.count(math.ceil(least / step) * step, step)
     return min(hidden, next(each for each in candidates if each not in (few, few * size)))
 

@@ -7,7 +7,7 @@ from conformance.families.discovery import sizes
 from conformance.families.discovery.config_fields import Values, is_count
 from conformance.families.discovery.images import SMALL_IMAGES
 from conformance.families.shrinking import experts
-from conformance.families.shrinking.counts import counts_named, divided_alike
+from conformance.families.shrinking.counts import ALIGNED, counts_named, divided_alike
 
 VOCABULARY = r"(\w+_)?vocab_size(_per_layer_input)?"
 # Those that a port may split.
@@ -33,12 +33,13 @@ def small_widths(values: Values, is_tower: bool) -> Values:
         if not re.fullmatch(_WIDTH, name):
             return min(value, least)
         while value not in widths:
-            if (width := divided_alike(value, least)) not in widths.values() or width == value:
+            if (width := divided_alike(value, least, ALIGNED)) not in widths.values() or width == value:
                 widths[value] = width
             least = width + 1
         return widths[value]
 
-    for name in sorted(values):
+    # The vocabulary has the first choice, since one batch must hold all of it.
+    for name in sorted(values, key=lambda name: (not re.fullmatch(VOCABULARY, name), name)):
         if (least := sizes.small_value(name)) and not re.fullmatch(experts.KEPT, name):
             is_tower_mlp = is_tower and re.fullmatch(sizes.MLP_WIDTH, name)
             small[name] = narrow(name, values[name], _TOWER_MLP if is_tower_mlp else least)

@@ -16,8 +16,11 @@ def rebuilds_the_tables(model, mesh):
     return _with_rotary_settings(model, mesh, dict)
 
 
-def ignores_the_scaling(model, mesh):
-    return _with_rotary_settings(model, mesh, lambda settings: settings | {"rope_type": "default"})
+def ignores_llama3_scaling(model, mesh):
+    def change(settings):
+        return settings | {"rope_type": "default"} if settings["rope_type"] == "llama3" else settings
+
+    return _with_rotary_settings(model, mesh, change)
 
 
 def ignores_the_long_factors(model, mesh):

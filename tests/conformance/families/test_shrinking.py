@@ -8,6 +8,7 @@ from conformance.families.reference import build_reference, reference_config
 from conformance.families.shrinking import shrunk_family
 from conformance.families.shrinking.counts import divided_alike
 from conformance.families.subject import Family, Subject, as_fields
+from conformance.families.usage import GROUPED_EXPERTS
 from conformance.plan.cells import default_cells
 from conformance.ports.hyper_parallel.axes import AXES_BY_FAMILY
 from tests.running import ROOT
@@ -73,6 +74,11 @@ def test_deepseek_keeps_its_dense_layers_and_its_routing():
     assert config.qk_rope_head_dim < config.qk_nope_head_dim == config.v_head_dim
     assert not hasattr(config, "quantization_config")
     assert "quantization_config is dropped" in family("deepseek-v3").shrinkage.notes[0]
+
+
+def test_grouped_experts_still_run_in_bfloat16():
+    model = build_reference(Subject(family("deepseek-v3"), GROUPED_EXPERTS, dtype="bfloat16"))
+    assert model(torch.arange(8)[None]).logits.isfinite().all()
 
 
 def test_the_towers_and_the_patterns_are_kept():

@@ -20,7 +20,7 @@ def statuses(run):
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("llama-3.1-70b", "ignores_the_scaling"), ("phi-3-mini-128k", "ignores_the_long_factors")],
+    [("llama-3.1-70b", "ignores_llama3_scaling"), ("phi-3-mini-128k", "ignores_the_long_factors")],
 )
 def test_a_fault_that_needs_the_kept_structure_fails_and_its_twin_passes(name, fault):
     ports = [f"--hp-port={PORTS}:{each}" for each in (fault, "rebuilds_the_tables")]
