@@ -67,7 +67,7 @@ def _arguments() -> tuple[str, str, list[str]]:
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         parser.error("start this with torchrun")
     if not any(argument.startswith("--hp-") for argument in others):
-        parser.error("say what to judge, with --hp-family or --hp-model")
+        parser.error("say what to judge, with --hp-family, --hp-model or --hp-shrink")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = [accelerator.type, "cpu"] if accelerator else ["cpu"]
     if (device_type := own.hp_device or present[0]) not in present:

@@ -28,7 +28,8 @@ def run(trial: Trial) -> dict[str, Any]:
     _check_ties(holdings)
     _check_other_buffers(holdings, trial.case.subject, trial.pool.run(_module_types))
     added_weights.judge_start(trial, holdings)
-    if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and _nothing_is_split(holdings):
+    may_gather = "weights" in trial.hooks
+    if trial.case.mesh.size("pp", "fsdp", "tp") > 1 and not may_gather and _nothing_is_split(holdings):
         trial.notes.append("every rank holds all of the weights: the port splits nothing")
     candidate = trial.pool.run(_first_ranks_inventory)[0]
     trial.pool.run(on_rank.offer, False)

@@ -16,6 +16,7 @@ DROPOUT = "dropout"
 CLIPPING = "clipping"
 BFLOAT16 = "bfloat16"
 FLOAT64 = "float64"
+UNEVEN_SPLITS = "uneven_splits"
 
 FEATURES = (
     LEFT_PADDING,
@@ -34,6 +35,7 @@ FEATURES = (
     CLIPPING,
     BFLOAT16,
     FLOAT64,
+    UNEVEN_SPLITS,
 )
 # These need a keyword beside the tokens. Right padding doesn't: no real token attends to it.
 NEED_KEYWORDS = frozenset({LEFT_PADDING, PACKED_ROWS, POSITION_IDS, LABELS, AUXILIARY_LOSS})

@@ -6,14 +6,16 @@ from conformance.families import features
 from conformance.families.subject import Subject
 from conformance.findings import Refusal, Skip
 from conformance.plan.cases import Case
+from conformance.plan.conditions import declined_in
 from conformance.ports.declaration import Declaration
 
 
 def subject_for(case: Case, declared: Declaration, notes: list[str]) -> Subject:
     subject = case.subject
     declined = subject.declined | declared.declines.intersection(features.FEATURES)
-    if conditions := sorted(declared.declined_conditions.intersection(subject.variant.conditions)):
-        raise Refusal(f"the port declines {', '.join(conditions)}")
+    for condition in declined_in(subject.family, subject.variant, case.mesh, declared.declines):
+        name = condition.name if condition.name in declared.declines else features.UNEVEN_SPLITS
+        raise Refusal(f"the port declines {name}")
     if (needed := features.OF_CHECK.get(case.check)) in declined:
         raise Skip(f"the port declines {needed}")
     if names := listed(case, declared):

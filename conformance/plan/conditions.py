@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from conformance.families.features import UNEVEN_SPLITS
 from conformance.families.subject import Family, Variant
 from conformance.families.usage import BATCHED_EXPERTS, CHECKPOINTED, LOADED
 from conformance.plan.meshes import Mesh
@@ -37,6 +38,29 @@ def troubles(condition: Variant, axis: str, mesh: Mesh) -> bool:
     if axis == "tp":
         return condition.name != _TWO_KEY_HEADS or mesh.size("tp") > 2
     return re.search(_TROUBLES[axis], condition.name) is not None
+
+
+def splits_unevenly(condition: Variant, mesh: Mesh) -> bool:
+    """Whether it has a size that an axis of the mesh cuts, and doesn't divide. FSDP pads its shards."""
+    if condition.odd_lengths:
+        return mesh.size("cp", "tp") > 1
+    sizes = {key: size for key, text in condition.fields if type(size := json.loads(text)) is int}
+    if condition.only_under_pp:
+        return any(size % mesh.size("pp") for size in sizes.values())
+    return condition.about_sizes and any(
+        size % (dict(mesh.options).get("ep", 1) if key.endswith("_experts") else mesh.size("tp"))
+        for key, size in sizes.items()
+        if "per_tok" not in key
+    )
+
+
+def declined_in(family: Family, variant: Variant, mesh: Mesh, declines: Collection[str]) -> list[Variant]:
+    """Those of its conditions that a port declines on this mesh."""
+    return [
+        each
+        for each in conditions_of(family, variant)
+        if each.name in declines or (UNEVEN_SPLITS in declines and splits_unevenly(each, mesh))
+    ]
 
 
 def conditions_of(family: Family, variant: Variant) -> list[Variant]:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from conformance.families.features import UNEVEN_SPLITS
 from conformance.families.subject import Family, Variant
 from conformance.findings import THE_REFERENCE, Outcome
 from conformance.plan.cases import Case
-from conformance.plan.conditions import conditions_of, merged, without
+from conformance.plan.conditions import conditions_of, merged, splits_unevenly, without
 from conformance.plan.optional_features import FeatureFinder
 from conformance.ports.built_in import BUILT_IN
 
@@ -31,14 +32,23 @@ class Result:
 
     @property
     def explained(self) -> Outcome:
-        outcome, names = self._with_conditions, self.features
-        if self.may_decline and not names and self.is_narrowed and self.judged.subject.variant.merges:
-            names = () if outcome.earlier_checks else tuple(each.name for each in self.conditions[:1])
+        outcome, names = self._with_conditions, self.features or self._condition_to_decline
         if outcome.finding is None or not names:
             return outcome
         needs = f"it shows only with {' or '.join(names)}; " if self.features else ""
         line = f"{needs}a port that doesn't offer that declares declines={json.dumps(names)}"
         return replace(outcome, finding=outcome.finding.with_line(line))
+
+    @property
+    def _condition_to_decline(self) -> list[str]:
+        is_needed = (
+            self.is_narrowed and self.judged.subject.variant.merges and not self.outcome.earlier_checks
+        )
+        if not (self.may_decline and is_needed):
+            return []
+        if any(splits_unevenly(each, self.judged.mesh) for each in self.conditions):
+            return [UNEVEN_SPLITS]
+        return [each.name for each in self.conditions[:1]]
 
     @property
     def _with_conditions(self) -> Outcome:

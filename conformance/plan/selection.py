@@ -8,7 +8,7 @@ from conformance.families.subject import EVERY_RULE, Family, Fields, Subject, Va
 from conformance.plan import default_meshes
 from conformance.plan.cases import Case, PortSpec
 from conformance.plan.cells import Cell, cells_on, default_cells, meshes_for
-from conformance.plan.conditions import conditions_of, find_variant, without
+from conformance.plan.conditions import conditions_of, declined_in, find_variant, merged, named_models
 from conformance.plan.limits import Limits
 from conformance.plan.meshes import Mesh
 
@@ -35,6 +35,11 @@ class Selection:
         return Subject(family, variant, self.overrides, self.checkpoint, self.dtype, self.seed)
 
     def case(self, family: Family, variant: Variant, port: PortSpec, mesh: Mesh, check: str) -> Case:
+        declined = declined_in(family, variant, mesh, port.declared.declines)
+        # A single condition that the user names stays, and is refused. A merged model keeps its short name.
+        if declined and (variant.merges or not self.variants):
+            rest = (each for each in conditions_of(family, variant) if each not in declined)
+            variant = merged(family, rest, variant.name if variant.name in named_models(family) else None)
         case = Case(self.subject(family, variant), port, mesh, check, self.timeout, self.rules, self.limits)
         return case.with_variant(variant)
 
@@ -67,9 +72,7 @@ def checks_of(family: Family) -> list[str]:
 def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Case]:
     axes = port.declared.axes_for(family.name)
     usual = selection.meshes or default_meshes.usual_meshes(family, axes)
-    for cell in (
-        _without_declined(selection, family, port, each) for each in _cells(selection, family, axes)
-    ):
+    for cell in _cells(selection, family, axes):
         wanted = set(selection.checks or port.declared.usual_checks.intersection(cell.checks))
         if cell.mesh not in usual:
             wanted.discard("layout")
@@ -81,19 +84,9 @@ def _cases(selection: Selection, family: Family, port: PortSpec) -> Iterator[Cas
             case = selection.case(family, cell.variant, port, cell.mesh, check)
             yield replace(
                 case,
-                beside_backward=bool(cell.variant.merges) and "backward" in wanted,
+                beside_backward=bool(case.subject.variant.merges) and "backward" in wanted,
                 is_brief=cell.is_brief,
             )
-
-
-def _without_declined(selection: Selection, family: Family, port: PortSpec, cell: Cell) -> Cell:
-    """A single condition that the user names stays, and is refused."""
-    declined = [
-        each for each in conditions_of(family, cell.variant) if each.name in port.declared.declined_conditions
-    ]
-    if not declined or (selection.variants and not cell.variant.merges):
-        return cell
-    return replace(cell, variant=without(family, cell.variant, declined))
 
 
 def _cells(selection: Selection, family: Family, axes: default_meshes.Axes) -> Collection[Cell]:

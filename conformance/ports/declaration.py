@@ -87,10 +87,6 @@ class Declaration:
         return next((axes for pattern, axes in self.axes if fnmatchcase(family, pattern)), None)
 
     @property
-    def declined_conditions(self) -> frozenset[str]:
-        return self.declines.difference(features.FEATURES)
-
-    @property
     def usual_checks(self) -> frozenset[str]:
         return frozenset(each for each in self.checks if features.OF_CHECK.get(each) not in self.declines)
 

@@ -40,6 +40,7 @@ def case_record(
         "reason": outcome.reason,
         "notes": outcome.notes,
         "unreached": list(outcome.unreached),
+        "declined": list(outcome.declined),
         "output": encodable(outcome.output) if finding else "",
         "known_failure_lines": [],
     }

@@ -22,9 +22,6 @@ from conformance.judge.trial import Trial
 from conformance.reference.expectations import Expectations, expect, remembered
 from conformance.worker import on_rank
 
-# Makes every update smaller than a rounding step of bfloat16, and far larger than one of float32.
-_TINY = 1 / 256
-
 
 def run(trial: Trial, *, resume: bool = False) -> None:
     """With `resume`, the port is saved after the first step, and a new one loads that."""
@@ -42,10 +39,9 @@ def run(trial: Trial, *, resume: bool = False) -> None:
         trial.notes.append("the port's optimizer moves added weights, so only their replicas were compared")
     elif schedule := _schedule(trial, holdings):
         if steps_itself:
-            _build_for(trial, schedule)
+            trial.case = replace(trial.case, optimizer=schedule.settings)
+            trial.build_port()
         changed_buffers = _judge_steps(trial, holdings, schedule, resume)
-        if trial.case.subject.has_master_weights:
-            _judge_master_weights(trial, holdings, schedule, resume)
     if not resume and (holdings.added or changed_buffers):
         drift.judge(trial, holdings, changed_buffers)
     if not resume and holdings.added and not trial.hides_its_state:
@@ -63,21 +59,6 @@ def _schedule(trial: Trial, holdings: Holdings) -> Schedule | None:
         trial.notes.append("the port has no clip_gradients method, so its steps ran without clipping")
     key = (trial.case.mesh.data_shards, clips, holdings.frozen_by_the_port, steps_itself)
     return remembered(subject, ("schedule", *key), lambda: schedule_for(subject, *key))
-
-
-def _build_for(trial: Trial, schedule: Schedule) -> None:
-    trial.case = replace(trial.case, optimizer=schedule.settings)
-    trial.build_port()
-
-
-def _judge_master_weights(trial: Trial, holdings: Holdings, schedule: Schedule, resume: bool) -> None:
-    _build_for(trial, tiny := replace(schedule, learning_rate=schedule.learning_rate * _TINY))
-    try:
-        _judge_steps(trial, holdings, tiny, resume)
-    except Failure as failure:
-        raise failure.with_line(
-            "large updates are right, and these are too small for bfloat16: the master weights may be rounded"
-        ) from None
 
 
 def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: bool) -> set[str]:
@@ -111,6 +92,8 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
         raise clipping.explained(trial, holdings, schedule, failure) from None
     if wrong:
         worst = with_port_name(update_failure(wrong, len(updates), during), holdings)
+        if trial.case.subject.has_master_weights and _is_left_rounded(worst.finding.where, holdings, results):
+            worst.with_line("it holds only bfloat16 numbers: its master weight is rounded, or there is none")
         # By the second step, one wrong weight has made all the others' gradients wrong.
         if schedule.steps[1:] and not resume:
             _judge_gradients(trial, holdings, schedule)
@@ -133,6 +116,13 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
     if trial.case.subject.has_master_weights:
         trial.relies_on_most(updates.values())
     return {name for each in results for name in each.changed_buffers}
+
+
+def _is_left_rounded(name: str, holdings: Holdings, results: list[training.Steps]) -> bool:
+    piece = holdings.pieces[name][0]
+    update = piece.of_local(results[piece.rank].updates[piece.local_name])
+    moved = update + piece.of_reference(holdings.reference.get_parameter(name).detach())
+    return bool(update.any()) and moved.equal(moved.bfloat16().double())
 
 
 def _expect(trial: Trial, holdings: Holdings, schedule: Schedule) -> Expectations[Key]:

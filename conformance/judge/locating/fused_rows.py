@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from itertools import permutations
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby, permutations
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from conformance.compare.shard_map import UNKNOWN
 from conformance.judge.locating.origins import origins, ranks_of_stage
 from conformance.judge.locating.port_names import plain_name
-from conformance.judge.locating.slips import Slip, bias_of, short
+from conformance.judge.locating.slips import QUERY_OR_KEY, Slip, bias_of, short
 from conformance.judge.shard_maps import Holdings
 from conformance.plan.meshes import Mesh
 
@@ -34,28 +34,39 @@ def misread_fusions(weights: dict[str, Tensor], holdings: Holdings, mesh: Mesh) 
         parts = _parts(holdings.reference, {name: len(matrices[name]) for name, _ in rows})
         if not 1 < len(parts) < 5 or sorted(rows) != sorted(row for part in parts for row in part):
             continue
-        common = math.gcd(*map(len, parts))
-        for groups in (count for count in range(len(stored), common + 1, len(stored)) if common % count == 0):
-            for order in permutations(parts):
-                read = [
+        for read in (each for each in _layouts(parts, len(stored), holdings.reference) if each != rows):
+            names = [name for name, _ in rows]
+            is_cut_whole = len(stored) > 1 and len(list(groupby(names))) == len(set(names))
+            lines = functools.partial(_misreading, plain_name(local_name), stored, read, is_cut_whole)
+            yield Slip(functools.partial(_as_read, weights, rows, read, False), lines)
+            if all(bias_of(name) in weights for name in names):
+                yield Slip(functools.partial(_as_read, weights, rows, read, True), lines)
+
+
+def _layouts(parts: list[list[Row]], ranks: int, reference: nn.Module) -> Iterator[list[Row]]:
+    """The rows of all ranks, one after another."""
+    size = getattr(reference.get_submodule(parts[0][0][0].rsplit(".", 2)[0]), "head_dim", 0)
+    in_pairs = [_in_pairs(part, size) if size and QUERY_OR_KEY.search(part[0][0]) else part for part in parts]
+    common = math.gcd(*map(len, parts))
+    for own in [parts] if in_pairs == parts else [parts, in_pairs]:
+        for groups in (count for count in range(ranks, common + 1, ranks) if common % count == 0):
+            for order in permutations(own):
+                yield [
                     row for group in range(groups) for part in order for row in _group(part, group, groups)
                 ]
-                if read == rows:
-                    continue
-                is_cut_whole = len(stored) > 1 and rows == [row for part in order for row in part]
-                lines = functools.partial(_misreading, plain_name(local_name), stored, read, is_cut_whole)
-                yield Slip(functools.partial(_as_read, weights, rows, read, False), lines)
-                if all(bias_of(name) in weights for name, _ in rows):
-                    yield Slip(functools.partial(_as_read, weights, rows, read, True), lines)
+
+
+def _in_pairs(rows: list[Row], head_dim: int) -> list[Row]:
+    """For a rotary embedding that turns neighbouring rows."""
+    return sorted(rows, key=lambda row: (row[1] // head_dim, row[1] % max(1, head_dim // 2)))
 
 
 def _stored_rows(
     holdings: Holdings, mesh: Mesh, rank: int, local_name: str, matrices: dict[str, Tensor]
 ) -> list[Row]:
     """Empty unless the tensor is made of rows of `matrices`."""
-    if (found := origins(holdings, mesh, rank, local_name)) is None or not set(
-        found.names
-    ) <= matrices.keys():
+    found = origins(holdings, mesh, rank, local_name)
+    if found is None or any(name not in matrices for name in found.names):
         return []
     rows: dict[int, Row] = {}
     for name in found.names:
@@ -99,26 +110,41 @@ def _as_read(
     return found
 
 
+class _Misread(NamedTuple):
+    """The row at `place` of a local tensor, and the one that it is taken for."""
+
+    place: int
+    held: Row
+    used: Row
+
+
 def _misreading(
     local_name: str, stored: dict[int, list[Row]], read: list[Row], is_cut_whole: bool
 ) -> list[str]:
-    if is_cut_whole:
+    runs, uses, mix_ups = [], iter(read), set()
+    for rank, rows in stored.items():
+        pairs = (_Misread(place, *pair) for place, pair in enumerate(zip(rows, uses, strict=False)))
+        for (name, used_as, is_right), run in groupby(
+            pairs, lambda at: (at.held[0], at.used[0], at.held == at.used)
+        ):
+            if is_right:
+                continue
+            places, held, used = zip(*((at.place, at.held[1], at.used[1]) for at in run), strict=True)
+            mix_ups.add((short(name), short(used_as), sorted(held) == sorted(used)))
+            runs.append(
+                f"on rank {rank}, rows {_span(places)} hold {short(name)}[{_span(held)}], "
+                f"and are used as {short(used_as)}[{_span(used)}]"
+            )
+    if len(mix_ups) == 2 and all(name != used_as and is_whole for name, used_as, is_whole in mix_ups):
+        what = f"{' and '.join(min(mix_ups)[:2])} are swapped in the fused {local_name}"
+    elif is_cut_whole:
         where = "at its middle" if len(stored) == 2 else "into equal blocks"
         what = f"the fused {local_name} is cut {where}, but each rank needs its share of every part"
     else:
         what = f"the rows of the fused {local_name} are not in the order in which the port reads them"
-    runs, uses = [], iter(read)
-    for rank, rows in stored.items():
-        # A run goes on while the places, the stored rows and the rows that they are taken for all do.
-        by_offsets: dict[tuple[str, int, str, int], list[int]] = {}
-        for place, (row, use) in enumerate(zip(rows, uses, strict=False)):
-            if row != use:
-                by_offsets.setdefault((row[0], row[1] - place, use[0], use[1] - place), []).append(place)
-        for (name, offset, used_as, use_offset), places in by_offsets.items():
-            start, stop = places[0], places[-1] + 1
-            runs.append(
-                f"on rank {rank}, rows {start}:{stop} hold {short(name)}[{start + offset}:{stop + offset}], "
-                f"and are used as {short(used_as)}[{start + use_offset}:{stop + use_offset}]"
-            )
     more = [f"and {len(runs) - _RUNS_SHOWN} more runs of rows"] if runs[_RUNS_SHOWN:] else []
     return [what, *runs[:_RUNS_SHOWN], *more]
+
+
+def _span(numbers: Sequence[int]) -> str:
+    return f"{min(numbers)}:{max(numbers) + 1}"

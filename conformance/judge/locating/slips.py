@@ -10,7 +10,7 @@ from torch import Tensor
 from conformance.judge.locating.port_names import place_in_port
 from conformance.judge.shard_maps import Holdings
 
-_QUERY_OR_KEY = re.compile(r"\.([qk])_(proj|norm)\.(weight|bias)$")
+QUERY_OR_KEY = re.compile(r"\.([qk])_(proj|norm)\.(weight|bias)$")
 
 
 class Slip(NamedTuple):
@@ -57,7 +57,7 @@ def _within_one_weight(weights: dict[str, Tensor], holdings: Holdings) -> Iterat
 
 def _rotary_orders(weights: dict[str, Tensor], holdings: Holdings) -> Iterator[Slip]:
     """transformers rotates a head's two halves against each other, and others its neighbouring rows."""
-    kinds = {name: found[1] for name in weights if (found := _QUERY_OR_KEY.search(name))}
+    kinds = {name: found[1] for name in weights if (found := QUERY_OR_KEY.search(name))}
     for concerned in ("qk", "q", "k"):
         if not (names := [name for name, kind in kinds.items() if kind in concerned]):
             continue

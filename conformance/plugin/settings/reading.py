@@ -1,6 +1,7 @@
 """Reads the options. Every mistake in them is a usage error, raised before any rank starts."""
 
 import contextlib
+import difflib
 import importlib.util
 import json
 import math
@@ -17,6 +18,8 @@ from conformance.baselines.passing import PassingList, read_ids
 from conformance.baselines.spellings import Speller, port_spellings
 from conformance.baselines.stored_cases import Stored, with_stored_cases
 from conformance.checks import CHECKS
+from conformance.families.catalogue import FAMILIES
+from conformance.families.features import FEATURES
 from conformance.families.subject import EVERY_RULE, Family, Fields
 from conformance.judge.process import JudgeFailed, JudgeProcess
 from conformance.plan.cases import Case, PortSpec
@@ -69,14 +72,23 @@ def read_settings(request: Request, judge: JudgeProcess) -> Settings:
     try:
         settings = _read(request, judge)
         _try_out(request, settings, judge)
-        return replace(
-            settings,
-            ports=[
-                with_declaration(port, settings.limits, settings.timeout, judge) for port in settings.ports
-            ],
-        )
+        ports = [with_declaration(port, settings.limits, settings.timeout, judge) for port in settings.ports]
+        for port in ports:
+            _require_known_declines(port, settings.families)
+        return replace(settings, ports=ports)
     except JudgeFailed as failed:
         raise pytest.UsageError(f"{failed}\n{failed.output}") from None
+
+
+def _require_known_declines(port: PortSpec, families: list[Family]) -> None:
+    conditions = (each.name for family in (*FAMILIES.values(), *families) for each in family.variants[1:])
+    known = [*FEATURES, *dict.fromkeys(conditions)]
+    for name in sorted(port.declared.declines.difference(known)):
+        hints = [f"did you mean {close}?" for close in difflib.get_close_matches(name, known, 1)]
+        hint = (
+            hints[0] if hints else f"the features are {', '.join(FEATURES)}; --hp-list shows the conditions"
+        )
+        raise options.PORT.error(encodable(port.as_typed), f"it declines {name!r}, which is unknown; {hint}")
 
 
 def with_declaration(port: PortSpec, limits: Limits, timeout: float, judge: JudgeProcess) -> PortSpec:

@@ -16,6 +16,7 @@ from conformance.plan.meshes import AXES, OPTIONS, parse_mesh
 from conformance.plan.narrowing import Narrower
 from conformance.plan.selection import Selection, select_cases
 from conformance.ports.built_in import LIBRARY_PORT
+from conformance.ports.contract import hooks_of
 from conformance.ports.declaration import Declaration
 from tests.conformance.checks.planted import CORRECT, FAULTY, HIDDEN_ON, SAME_CONDITION
 from tests.running import ROOT, port
@@ -55,7 +56,7 @@ def read_ports():
         bases = [each.__name__ for each in kind.__mro__]
         twins = [each for base in bases for each in CORRECT_NAMES if each.endswith(f":{base}")]
         found[name] = (
-            Declaration.of(kind.axes, kind.checks, kind.offers, kind.leaves_alone),
+            Declaration.of_port(kind, hooks_of(kind())),
             twins[0] if twins else LIBRARY_PORT,
         )
     return found
@@ -117,7 +118,9 @@ class Bench:
         return self.results(case)[-1]
 
     def _results(self, case):
-        return list(Narrower(self.judge.judge, is_known=lambda case, where: False, advises=False).results(case))
+        return list(
+            Narrower(self.judge.judge, is_known=lambda case, where: False, advises=False).results(case)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -199,11 +202,62 @@ def test_findings_name_the_likely_cause(bench, name, words):
         ("noise:SeedsResidualMasksApart", "they have the same values, and draw different masks"),
         ("noise:RecomputesWithNewMasks", "draws a new dropout mask"),
         ("low_precision:NormsInTheModelsDtype", "off by a common factor"),
+        ("own_engine:HasALearningRateOfZero", "it is zero"),
+        ("own_engine:NeverClips", "the first step is right; the second needs clipping"),
+        ("own_engine:RoundsItsMasterWeights", "its master weight is rounded"),
         ("as_users_get_it:ReturnsTheModelUntouched", r'declare leaves_alone=\["tp"\]'),
     ],
 )
 def test_findings_of_real_training_say_what_is_wrong(bench, name, words):
     assert re.search(words, message_of(bench, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        (
+            "SwapsKeysAndValues",
+            [
+                "k_proj.weight and v_proj.weight are swapped",
+                "k_proj.weight is blocks.0.mixer.qkv.w[24:32 + 56:64]",
+            ],
+        ),
+        (
+            "SwapsKeysAndValuesWhileFusing",
+            [
+                "are swapped in the fused",
+                "rank 0, rows 16:24 hold v_proj.weight[0:8], and are used as k_proj",
+            ],
+        ),
+        (
+            "CutsGateAndUpAtTheMiddle",
+            [
+                "w13.w is cut at its middle",
+                "rank 1, rows 0:40 hold up_proj.weight[0:40], and are used as gate",
+            ],
+        ),
+        ("FusesHeadsInBlocks", ["not in the order in which the port reads them"]),
+        ("KeepsTheRotaryHalves", ["each head of q_proj.weight and k_proj.weight", "rotary embedding"]),
+        ("SwapsTheNorms", ["input_layernorm.weight and post_attention_layernorm.weight are swapped"]),
+        ("SkipsTheSumOfTheLastMlp", ["down_proj (in the port, blocks.1.ffn.w2)", "a reduction is missing"]),
+        (
+            "SkipsTheGradientSumOfTheLastQkv",
+            [
+                "self_attn (in the port, blocks.1.mixer)",
+                "gradient of its input is only a part",
+                "blocks.1.norm1.w",
+            ],
+        ),
+        ("NormalizesInBfloat16", ["input_layernorm (in the port, blocks.0.norm1)"]),
+    ],
+)
+def test_findings_in_a_foreign_tree_name_both_trees_and_the_slip(bench, name, lines):
+    message = message_of(bench, f"foreign_tree:{name}")
+    assert [line for line in lines if line not in message] == [], message
+
+
+def test_a_fault_in_the_code_is_not_taken_for_a_slip_in_the_weights(bench):
+    assert "slip" not in message_of(bench, "foreign_tree:ScalesByTheHiddenSize")
 
 
 @pytest.mark.parametrize(

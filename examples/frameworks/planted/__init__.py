@@ -1,0 +1,1 @@
+"""The ports of this folder, each with one mistake planted in it."""
