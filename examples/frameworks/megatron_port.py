@@ -1,5 +1,6 @@
 import on_cpu.megatron  # noqa: F401
 from megatron.core import distributed, mpu, pipeline_parallel
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import SGDOptimizerConfig, get_megatron_optimizer
 from megatron_conversion import converted
 
@@ -26,14 +27,11 @@ class Megatron(conformance.Port):
         mpu.destroy_model_parallel()
         mpu.initialize_model_parallel(*map(conformance.axis_sizes(mesh).get, ("tp", "pp")))
         gpt = converted(hf, sequence_parallel=sp, finalize_model_grads_func=distributed.finalize_model_grads)
-        gpt = distributed.DistributedDataParallel(
-            gpt.config, distributed.DistributedDataParallelConfig(), gpt
-        )
-        sgd = dict(
-            lr=optimizer.learning_rate, sgd_momentum=optimizer.momentum, clip_grad=optimizer.max_norm or 0
-        )
-        self.optimizer = get_megatron_optimizer(SGDOptimizerConfig(**sgd, weight_decay=0), [gpt])
-        return gpt
+        ddp = distributed.DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
+        sgd = SGDOptimizerConfig(lr=optimizer.learning_rate, sgd_momentum=optimizer.momentum, weight_decay=0)
+        sgd.clip_grad = optimizer.max_norm or 0
+        self.optimizer = get_megatron_optimizer(sgd, [ddp])
+        return ddp
 
     def call(self, model, input_ids):
         only_logits = dict(forward_only=True, collect_non_loss_data=True)

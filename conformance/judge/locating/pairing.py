@@ -106,6 +106,10 @@ class Pairing:
                 is_fused = each.is_fused and not is_input
                 yield {rank: View(own, features[rank], is_fused, is_sequence_first) for rank in each.ranks}
 
+    def has_experts(self, module: str) -> bool:
+        """A port's own experts may get their tokens sorted, and leave the routing weights to their caller."""
+        return any(weight.ndim == 3 for weight in self._modules[module].parameters(recurse=False))
+
     def port_name(self, module: str) -> str | None:
         """Of the module that stands for the reference's, or else of the smallest that holds its weights."""
         if not self._counterparts or any(module in tree.in_place for tree in self._trees):

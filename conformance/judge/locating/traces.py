@@ -11,7 +11,7 @@ from conformance.compare.agreement import Agreement, Fit, agreement, may_make_up
 from conformance.compare.bounds import Expected, distance, largest
 from conformance.compare.divergence import Link
 from conformance.findings import Failure, Reading, Refusal, Skip
-from conformance.judge.locating.pairing import Pairing, names_to_trace
+from conformance.judge.locating.pairing import Pairing, View, names_to_trace
 from conformance.judge.shard_maps import Holdings, partial_shard_map
 from conformance.judge.trial import Trial
 from conformance.reference.expectations import expect
@@ -21,6 +21,7 @@ from conformance.worker.module_names import own_names
 from conformance.worker.tracing import LineageTrace, Point, Trace
 
 ByRank = dict[int, Tensor]
+Traced = Mapping[int, Mapping[Point, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,7 @@ def compare_traces(trial: Trial, replay: Replay, *, gradients: bool) -> Comparis
             replay.on_reference(reference)
         traces.extend([trace] if isinstance(trace, LineageTrace) else [])
         defined = {point: _defined(tensor, trace.masks) for point, tensor in trace.tensors.items()}
-        wanted = (point for point in trace.tensors if point.gradient == gradients)
-        return {point: trace.tensors[point].masked_fill(~defined[point], 0) for point in wanted}
+        return {point: tensor.masked_fill(~defined[point], 0) for point, tensor in trace.tensors.items()}
 
     expected = expect(trial.case.subject, observe, must_be_finite=False)
     ranks = trial.ranks_of_shard(trial.case.mesh.data_shard(replay.rank))
@@ -97,23 +97,25 @@ def compare_traces(trial: Trial, replay: Replay, *, gradients: bool) -> Comparis
     return comparison
 
 
-def _best_fit(
-    comparison: Comparison, point: Point, by_rank: Mapping[int, Mapping[Point, Tensor]]
-) -> Agreement:
+def _best_fit(comparison: Comparison, point: Point, by_rank: Traced) -> Agreement:
     """Among the port's own modules, one that agrees. Or else the outermost whose shapes allow a verdict."""
     expected = comparison.expected[point]
     comparison.found[point] = {rank: own[point] for rank, own in by_rank.items() if point in own}
     best = comparison.fit(comparison.found[point], expected)
-    for views in comparison.pairing.views(point) if comparison.pairing and best.fit is Fit.UNKNOWN else ():
-        traced = {rank: view for rank, view in views.items() if view.point in by_rank.get(rank, ())}
-        seen = {rank: view.of(by_rank[rank][view.point]) for rank, view in traced.items()}
-        found = {rank: tensor for rank, tensor in seen.items() if tensor is not None}
-        if not found or len(found) < len(seen):
+    pairing = comparison.pairing
+    for views in pairing.views(point) if pairing and best.fit is Fit.UNKNOWN else ():
+        if not (found := _seen_through(views, by_rank, point.gradient)):
             continue
-        fit, module = comparison.fit(found, expected), next(iter(traced.values())).module
-        if fit.fit is Fit.UNKNOWN or (
-            fit.fit is Fit.WRONG and not may_make_up(found.values(), expected.value)
-        ):
+        # The forward pass is right, so where it differs the port's module has a form of its own.
+        if point.gradient:
+            values = comparison.expected[point._replace(gradient=False)]
+            if comparison.fit(_seen_through(views, by_rank, False), values).fit in (Fit.WRONG, Fit.UNKNOWN):
+                continue
+        fit, module = comparison.fit(found, expected), views[min(found)].module
+        is_comparable = (
+            pairing and not pairing.has_experts(point.module) and may_make_up(found.values(), expected.value)
+        )
+        if fit.fit is Fit.UNKNOWN or (fit.fit is Fit.WRONG and not is_comparable):
             continue
         is_better = fit.fit is Fit.AGREES or (
             fit.fit is Fit.PARTIAL and comparison.modules.get(point) == module
@@ -125,6 +127,17 @@ def _best_fit(
     return best
 
 
+def _seen_through(views: Mapping[int, View], by_rank: Traced, gradient: bool) -> ByRank:
+    """Empty unless every rank that has the tensor has it in this form."""
+    traced = {
+        rank: by_rank[rank].get(views[rank].point._replace(gradient=gradient))
+        for rank in views.keys() & by_rank.keys()
+    }
+    seen = {rank: views[rank].of(tensor) for rank, tensor in sorted(traced.items()) if tensor is not None}
+    found = {rank: tensor for rank, tensor in seen.items() if tensor is not None}
+    return found if len(found) == len(seen) else {}
+
+
 def _undo_loss_factor(by_rank: Mapping[int, dict[Point, Tensor]], expected: Mapping[Point, Expected]) -> None:
     """An engine may scale the loss, and make up for it at the weights."""
     output = Point("", 1, 0, gradient=True)
@@ -132,7 +145,11 @@ def _undo_loss_factor(by_rank: Mapping[int, dict[Point, Tensor]], expected: Mapp
     if peak and output in expected and not expected[output].allows(abs(peak - expected[output].scale)):
         for own in by_rank.values():
             own.update(
-                {point: each.double() * (expected[output].scale / peak) for point, each in own.items()}
+                {
+                    point: each.double() * (expected[output].scale / peak)
+                    for point, each in own.items()
+                    if point.gradient
+                }
             )
 
 
@@ -157,7 +174,7 @@ def _trace_port(run: Callable[[], object], gradients: bool, routing: Routing) ->
     trace = Trace(names_to_trace(), gradients=gradients)
     with trace.recording(), on_rank.following(routing):
         run()
-    return {point: tensor for point, tensor in trace.tensors.items() if point.gradient == gradients}
+    return trace.tensors
 
 
 def _defined(tensor: Tensor, masks: list[Tensor]) -> Tensor:
