@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from conformance.families.catalogue import FAMILIES
+from conformance.families.features import FEATURES
 from conformance.plan.cells import default_cells
 from conformance.ports.contract import Port
 from conformance.ports.declaration import OFFERS, Declaration
@@ -45,6 +46,58 @@ def test_the_declared_port_gets_the_meshes_that_the_manual_says():
 def test_the_manual_has_every_method_and_offer():
     methods = [name for name, member in vars(Port).items() if callable(member)]
     assert [name for name in (*methods, *OFFERS) if not re.search(rf"`{name}[`(]", PAGE)] == []
+
+
+def test_the_manual_has_every_feature():
+    page = (ROOT / "docs/frameworks.md").read_text()
+    assert [name for name in FEATURES if f"`{name}`" not in page] == []
+
+
+def test_the_readme_shows_a_frameworks_port_as_it_is():
+    assert (ROOT / "examples/frameworks/deepspeed_port.py").read_text() in blocks("README", "python")
+
+
+def test_the_manuals_port_of_accelerate_passes(tmp_path):
+    (tmp_path / "ports.py").write_text("\n".join(blocks("frameworks", "python")))
+    run = run_pytest(
+        "--hp-family qwen3 --hp-port ports.py:ForPretraining --hp-variant base --hp-check step", cwd=tmp_path
+    )
+    assert run.only()["declined"] == ["left_padding", "generation", "attention_bias"], run.output
+
+
+SPY = """
+from pathlib import Path
+import conformance
+
+def note(keywords):
+    with Path("keywords").open("a") as file:
+        print(*keywords, file=file)
+
+class Spy(conformance.Port):
+    leaves_alone = ["tp"]
+
+    def build(self, model, mesh):
+        return model
+
+    def call(self, model, **inputs):
+        note(inputs)
+        return model(**inputs)
+
+    def generate(self, model, **arguments):
+        note(arguments)
+        return model.generate(**arguments)
+"""
+
+
+def test_the_manual_has_every_keyword_that_a_port_gets(tmp_path):
+    (tmp_path / "ports.py").write_text(SPY)
+    run = run_pytest(
+        "--hp-family qwen3_vl_moe --hp-variant base --hp-mesh tp=1 --hp-port ports.py:Spy", cwd=tmp_path
+    )
+    assert run.code == 0, run.output
+    section = PAGE.partition("## Keywords")[2].partition("\n## ")[0]
+    passed = set((tmp_path / "keywords").read_text().split())
+    assert {"labels", "top_k", "video_grid_thw"} <= passed <= set(re.findall(r"`(\w+)`", section))
 
 
 def test_a_family_from_a_hook_and_a_test_of_ones_own(tmp_path):
