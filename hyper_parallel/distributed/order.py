@@ -29,9 +29,9 @@ STEPS: tuple[type[Step], ...] = (
     ContextParallel,  # inside tp, which under sp joins an attention block's tokens first
     ExpertParallel,
     TensorParallel,
-    EncoderParallel,
     SplitLoss,
     RelayStages,
+    EncoderParallel,  # outside the relay, which calls only the base model on all stages but the last
     SeedRandomStreams,
     # What runs around that.
     DataParallel,

@@ -9,10 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import cache_utils
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from hyper_parallel.distributed.common.state import state_of
-from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache
+from hyper_parallel.distributed.context_parallel.cache import (
+    SHARDED_KINDS,
+    CompressedShardLayer,
+    ContextParallelCache,
+    ShardLayer,
+)
 from hyper_parallel.distributed.weights.parameters import local_part
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.masks import describe
@@ -175,13 +180,17 @@ def _with_shards(sharded: ContextParallelCache, pairs: list[tuple[Tensor, Tensor
 
 
 def _with_own_share(sharded: ContextParallelCache, whole: Any) -> Any:
-    kinds = {type(layer) for layer in whole.layers}
-    if len(whole.layers) != len(sharded.layers) or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    if [SHARDED_KINDS.get(type(layer)) for layer in whole.layers] != list(map(type, sharded.layers)):
         raise ValueError(
             f"prefix_past_key_values is no DynamicCache of this model's {len(sharded.layers)} layers"
         )
-    for layer, theirs in zip(sharded.layers, whole.layers, strict=True):
-        if length := theirs.get_seq_length():
+    for index, (layer, theirs) in enumerate(zip(sharded.layers, whole.layers, strict=True)):
+        if isinstance(layer, CompressedShardLayer):
+            layer.compressed_states = _copied(theirs.compressed_states)
+            layer.compression_tails = _copied(theirs.compression_tails)
+        if not isinstance(layer, ShardLayer):
+            sharded.layers[index] = _copied(theirs)
+        elif length := theirs.get_seq_length():
             start = length - theirs.keys.shape[2]  # a window has dropped those before
             layer.shard_info = replace(layer.shard_info, length=start, start=start)
             layer.update(theirs.keys.detach(), theirs.values.detach())

@@ -7,9 +7,8 @@ from pkgutil import resolve_name
 
 from torch import nn
 
-from hyper_parallel.distributed.common.plan import SplitPlan
+from hyper_parallel.distributed.common.plan import HeadNames, SplitPlan
 from hyper_parallel.distributed.common.replacement import ReplacementContext
-from hyper_parallel.distributed.context_parallel.steps import refuse_per_head_weights
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.steps import EncoderParallel
 from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory, recognise
@@ -72,15 +71,16 @@ def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: Repl
     match entry:
         case Attention():
             plan.attentions.append(module)
-            refuse_per_head_weights(plan, entry.per_head)
             if tensors:
                 keys = entry.model_dump(include={"fused", "output", "shared", "per_head", "gated"})
                 projections = (entry.query, entry.key, entry.value)
                 tensors.split_heads(module, attention_parts(module, projections=projections, **keys))
-        case Heads() if tensors:
+        case Heads():
             keys = entry.model_dump(include={"by_query", "by_key", "fused", "output", "shared"})
             counts = (entry.query_heads, entry.key_heads or entry.query_heads)
-            tensors.split_heads(module, headed_parts(module, counts=counts, **keys))
+            plan.headed[module] = HeadNames(counts, **keys)
+            if tensors:
+                tensors.split_heads(module, headed_parts(module, counts=counts, **keys))
         case Mlp():
             mixture = recognise(module) if entry.style == "moe" else None
             parts = MlpParts(entry.inputs, entry.output, entry.shared, entry.fused)

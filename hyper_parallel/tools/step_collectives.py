@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.common.plan import SplitPlan
+from hyper_parallel.distributed.context_parallel.steps import ContextParallel
 from hyper_parallel.distributed.expert_parallel.steps import ExpertParallel
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
@@ -86,21 +87,29 @@ class _Step:
                 yield Collective("all_reduce", axis, "the loss", 4)
 
     def context(self) -> Iterator[Collective]:
-        ranks = self._size("cp")
+        if (ranks := self._size("cp")) == 1:
+            return
+        mixers, tp = self._plan.step(ContextParallel).mixers, self._size("tp") if self._tensors else 1
         block: Any
-        for block in (each for each in self._plan.attentions if each in self._present and ranks > 1):
-            heads = -(-self._config.num_attention_heads // (self._size("tp") if self._tensors else 1))
-            keys, each = (
-                -(-heads // block.num_key_value_groups),
-                self._in_block * block.head_dim * self._itemsize,
-            )
-            if heads % ranks or self._plan.options.cp_ring:
+        for block in (each for each in mixers.attentions if each in self._present):
+            heads = -(-self._config.num_attention_heads // tp)
+            size = block.qk_head_dim if hasattr(block, "qk_head_dim") else block.head_dim
+            keys, each = -(-heads // block.num_key_value_groups), self._in_block * size * self._itemsize
+            for _ in mixers.attentions[block]:
+                yield Collective("all_gather", "cp", "an indexer's input", self._hidden(self._whole))
+            has_extras = hasattr(block, "sinks") or getattr(block, "attn_logit_softcapping", None)
+            if heads % ranks or self._plan.options.cp_ring or has_extras or mixers.attentions[block]:
                 yield from [Collective("send", "cp", "keys and values round the ring", 2 * keys * each)] * (
                     3 * ranks - 2
                 )
             else:
                 for count in (heads + 2 * math.lcm(keys, ranks), heads) * 2:
                     yield Collective("all_to_all", "cp", "attention, forward and backward", count * each)
+        for block, linear in (each for each in mixers.linear.items() if each[0] in self._present):
+            widths = [getattr(block, name).out_features for name in linear.projections]
+            for width in [*widths, getattr(block, linear.names.output).in_features] * 2:
+                size = self._in_block * -(-width // tp) * self._itemsize
+                yield Collective("all_to_all", "cp", "linear attention, forward and backward", size)
 
     def experts(self) -> Iterator[Collective]:
         has_copies = self._size("tp") > 1 and not self._plan.sp
@@ -135,7 +144,8 @@ class _Step:
     def stages(self) -> Iterator[Collective]:
         if stage := self._stage:
             for _ in range((not stage.is_first) + (not stage.is_last)):
-                yield Collective("send", "pp", "hidden states or their gradient", self._hidden(self._whole))
+                size = self._whole * stage.hidden_width * self._itemsize
+                yield Collective("send", "pp", "hidden states or their gradient", size)
             names = (
                 stage.ties.origins.values() if stage.is_first else stage.ties.origins if stage.is_last else ()
             )

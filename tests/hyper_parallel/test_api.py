@@ -195,8 +195,6 @@ def reject_bad_calls(folder):
         parallelize(small_model(), "tp=2")
     with pytest.raises(ValueError, match="path_or_id="):
         from_pretrained(folder, mesh)
-    with pytest.raises(NotImplementedError, match="vision tower"):
-        parallelize(small_model("qwen2_5_vl"), build_mesh("pp=2"))
     with pytest.raises(ValueError, match="ep=3 does not divide"):
         parallelize(small_model("qwen3_moe"), mesh, ep=3)
     with pytest.raises(NotImplementedError, match="the recipe finds none"):

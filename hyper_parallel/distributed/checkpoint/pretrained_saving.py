@@ -1,13 +1,15 @@
 """Writes a split model as a plain transformers folder."""
 
 import contextlib
+import functools
 import inspect
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hyper_parallel.distributed.checkpoint import adapters
 from hyper_parallel.distributed.checkpoint.barrier import require_all_ranks
@@ -50,14 +52,27 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *args: Any
         def write() -> None:
             if is_adapter and (path / _MODEL_CARD).is_file():  # which peft adds to
                 shutil.copyfile(path / _MODEL_CARD, draft / _MODEL_CARD)
-            # For the index. A stage would count only its own.
-            with shadowed(inner, {"num_parameters": lambda *_, **__: parameters}):
+            # For the index, and for conversions that look at a weight's shape. A stage has only its own.
+            whole = {
+                "num_parameters": lambda *_, **__: parameters,
+                "get_parameter": functools.partial(_own_or_collected, inner, weights),
+            }
+            with shadowed(inner, whole):
                 type(inner).save_pretrained(inner, str(draft), state_dict=dict(weights), **options)
             adapters.add_other_stages(draft, [share for shares in by_rank for share in shares], weights)
             publish(draft, options.get("variant"))
 
         on_first_rank(write)
     from_all_ranks(None)  # so that the folder is at rest when any rank returns
+
+
+def _own_or_collected(model: nn.Module, collected: Mapping[str, Tensor], name: str) -> Tensor:
+    try:
+        return type(model).get_parameter(model, name)
+    except AttributeError:
+        if name not in collected:
+            raise
+        return collected[name]
 
 
 def _checked(

@@ -68,7 +68,7 @@ def first_ranks_number(topology: Topology, number: int, axes: Sequence[str]) -> 
 
 
 @contextmanager
-def failing_together_before(topology: Topology, module: nn.Module) -> Iterator[None]:
+def failing_together_before(topology: Topology, module: nn.Module, axes: Sequence[str]) -> Iterator[None]:
     """An error that keeps one rank from entering `module`, and its collectives, is raised on all."""
     has_met = False
 
@@ -82,7 +82,7 @@ def failing_together_before(topology: Topology, module: nn.Module) -> Iterator[N
 
         if not has_met:
             has_met = True
-            agree(topology, "the calls", check)
+            agree(topology, "the calls", check, axes=axes)
 
     try:
         with module.register_forward_pre_hook(lambda *_: meet(None), prepend=True):

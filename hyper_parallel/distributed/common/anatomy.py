@@ -1,5 +1,6 @@
 """The parts of a transformers decoder, found by its structure."""
 
+import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ def anatomy_of(model: Any, towers: Collection[nn.Module]) -> Anatomy:
     parts = _with_parameters(decoder)
     stacks = [part for part in parts if isinstance(part, nn.ModuleList)]
     heads = [part for part in _with_parameters(model) if part is not base] if base is not model else []
-    is_plain = (decoder is base or {*_with_parameters(base)} == {decoder, *towers}) and not any(
+    is_plain = (decoder is base or {*_with_parameters(base)} <= {decoder, *towers}) and not any(
         list(owner.parameters(recurse=False)) for owner in (model, base, decoder)
     )
     if len(stacks) != 1 or not is_plain or any(isinstance(head, nn.ModuleList) for head in heads):
@@ -40,12 +41,40 @@ def anatomy_of(model: Any, towers: Collection[nn.Module]) -> Anatomy:
 
 def require_plain_ends(anatomy: Anatomy) -> None:
     """What cuts the layers or the sequence must know what runs around them."""
-    weights = (weight for part in anatomy.after for weight in part.parameters())
-    if len(anatomy.before) != 1 or len(anatomy.after) > 1 or any(weight.ndim > 1 for weight in weights):
+    if (
+        len(anatomy.before) != 1
+        or len(anatomy.after) > 1
+        or not all(_ends(anatomy, part) for part in anatomy.after)
+    ):
         raise NotImplementedError(
             f"{type(anatomy.decoder).__name__} has more than an embedding and a norm around its layers, "
             "so pp, cp and sp can't split it"
         )
+
+
+def is_token_wise(part: nn.Module) -> bool:
+    """Linears and norms that get only the hidden states. In a decoder, what mixes tokens needs the cache."""
+    return len(inspect.signature(part.forward).parameters) == 1 and all(
+        not isinstance(each, nn.ModuleList | nn.ModuleDict)  # experts may have a capacity
+        and (isinstance(each, nn.Linear) or all(weight.ndim < 2 for weight in each.parameters(recurse=False)))
+        for each in part.modules()
+    )
+
+
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """The attributes and functions that its class's `forward` uses, in the order of their first use."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
+
+
+def _ends(anatomy: Anatomy, part: nn.Module) -> bool:
+    """A norm, or what takes its place after the layers, such as a mixer of several residual streams."""
+    if all(weight.ndim < 2 for weight in part.parameters()):
+        return True
+    children = dict(anatomy.decoder.named_children())
+    in_order = [children.get(name) for name in names_in_forward(anatomy.decoder)]
+    ends = [each for each in in_order if each in (anatomy.layers, part)]
+    return ends == [anatomy.layers, part] and is_token_wise(part)
 
 
 def _with_parameters(owner: nn.Module) -> list[nn.Module]:

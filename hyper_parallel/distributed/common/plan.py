@@ -1,6 +1,6 @@
 """One model's split: what its steps tell each other, and the interface that they all have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.distributed.common.anatomy import Anatomy, anatomy_of
 from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.distributed.common.random_streams import RandomStreams
+from hyper_parallel.distributed.common.staged_tower import StagedTowerAdapter
 from hyper_parallel.distributed.common.state import ParallelState
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.common.wrapping import Forward
@@ -42,6 +43,17 @@ class ExpertReplicas(NamedTuple):
     all_have_some: bool
 
 
+class HeadNames(NamedTuple):
+    """What a recipe's style `heads` says of a block. `counts` names the numbers of query and key heads."""
+
+    counts: tuple[str, str]
+    by_query: Sequence[str]
+    by_key: Sequence[str]
+    fused: Mapping[str, Sequence[str]]
+    output: str
+    shared: Sequence[str]
+
+
 class SplitPlan:
     """A recipe says what the blocks are. Then `check` may refuse, and `apply` splits the model in place."""
 
@@ -65,9 +77,11 @@ class SplitPlan:
 
         # From the recipe.
         self.attentions: list[nn.Module] = []
+        self.headed: dict[nn.Module, HeadNames] = {}
         # Blocks that take each token on its own, with their numbers of experts.
         self.feed_forwards: dict[nn.Module, int] = {}
         self.towers: list[nn.Module] = []
+        self.staged_tower: StagedTowerAdapter | None = None
 
         # From each step's `check`, for any step's `apply`.
         self.uses: Uses = {}

@@ -1,6 +1,7 @@
 """A KV cache of which each rank holds only its share: position p lies on rank p modulo the ranks.
 
-So the shares stay even as decoding goes on, and within a sliding window too.
+So the shares stay even as decoding goes on, and within a sliding window too. Every rank holds the states of
+linear attention, which don't grow, and the pooled keys of an indexer.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from hyper_parallel.core.collectives import exchange
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
@@ -78,6 +86,19 @@ class ShardLayer(DynamicLayer):
         raise NotImplementedError("a context-parallel cache can't be cropped")
 
 
+class CompressedShardLayer(ShardLayer, DynamicCompressedLayer):
+    """For sparse attention. Its indexer's keys are whole."""
+
+
+# What stands for each kind of transformers' layers.
+SHARDED_KINDS: dict[type, type] = {
+    DynamicLayer: ShardLayer,
+    DynamicSlidingWindowLayer: ShardLayer,
+    DynamicCompressedLayer: CompressedShardLayer,
+    LinearAttentionLayer: LinearAttentionLayer,
+}
+
+
 class ContextParallelCache(Cache):
     """For the model of `config`, over the ranks of `group`. With None it holds everything."""
 
@@ -87,18 +108,21 @@ class ContextParallelCache(Cache):
         self.group = group
         empty = SequenceShardInfo(group.rank(), group.size()) if group else SequenceShardInfo(0, 1)
         usual = DynamicCache(config=config).layers
-        for kind in {type(layer) for layer in usual} - {DynamicLayer, DynamicSlidingWindowLayer}:
+        for kind in {type(layer) for layer in usual} - SHARDED_KINDS.keys():
             raise NotImplementedError(
                 f"context_parallel_cache shares out keys and values, but the model needs a {kind.__name__}"
             )
-        super().__init__(
-            layers=[ShardLayer(empty, getattr(layer, "sliding_window", None)) for layer in usual]
-        )
+        if not any(isinstance(layer, DynamicLayer) for layer in usual) and usual:
+            raise NotImplementedError(
+                "context_parallel_cache shares out keys and values, but the model has none"
+            )
+        super().__init__(layers=[_sharded(layer, empty) for layer in usual])
 
     @property
     def shard_info(self) -> SequenceShardInfo:
-        """Of the layers that keep the most. Each of `layers` has its own too."""
-        return min((layer.shard_info for layer in self.layers), key=lambda info: info.start)
+        """Of the layers that keep the most. Each layer with keys has its own too."""
+        infos = [layer.shard_info for layer in self.layers if isinstance(layer, ShardLayer)]
+        return min(infos, key=lambda info: info.start)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -118,6 +142,11 @@ class ContextParallelCache(Cache):
             yield
         finally:
             _in_use.reset(token)
+
+
+def _sharded(layer: Any, empty: SequenceShardInfo) -> Any:
+    kind = SHARDED_KINDS[type(layer)]
+    return kind(empty, getattr(layer, "sliding_window", None)) if issubclass(kind, ShardLayer) else layer
 
 
 def cache_in_use() -> ContextParallelCache | None:

@@ -4,7 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import and_masks, packed_sequence_mask_function, sdpa_mask
+from transformers.masking_utils import (
+    and_masks,
+    build_selection_mask,
+    packed_sequence_mask_function,
+    sdpa_mask,
+)
 
 
 class LazyMask:
@@ -68,7 +73,20 @@ class GivenMask:
     of_new = block
 
 
-Mask = LazyMask | GivenMask
+class PickedKeys:
+    """For sparse attention: the positions that each query sees. `picked` begins with the query `first`."""
+
+    def __init__(self, picked: Tensor, first: int) -> None:
+        self._picked, self._first = picked, first
+
+    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        picked = self._picked.narrow(1, queries.start - self._first, len(queries))
+        return _additive(build_selection_mask(picked - keys.start, len(keys)).unsqueeze(1), dtype)
+
+    of_new = block
+
+
+Mask = LazyMask | GivenMask | PickedKeys
 
 
 def _additive(mask: Any, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.core.cuts import padded
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -24,3 +26,9 @@ class Pieces:
     @property
     def own(self) -> range:
         return self.of(self.group.rank())
+
+    def own_part(self, by_token: Tensor, dim: int) -> Tensor:
+        """With the padding. One position may stand for all, as it would broadcast."""
+        shape, own = list(by_token.shape), self.own
+        shape[dim] = self.length
+        return padded(by_token.expand(shape).narrow(dim, own.start, len(own)), self.size, dim)

@@ -21,18 +21,31 @@ _TILE = 512
 
 
 def attend_in_a_ring(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, pieces: Pieces, scaling: float, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    pieces: Pieces,
+    scaling: float,
+    dropout: float,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Tensors are (batch, heads, own tokens, head size), with any number of heads."""
+    """Tensors are (batch, heads, own tokens, head size), with any number of heads. `sinks` are by head."""
     seed = int(torch.randint(2**62, ())) if dropout else 0
-    tiling = _Tiling(mask, pieces, scaling, dropout, seed)
+    tiling = _Tiling(mask, pieces, scaling, softcap, dropout, seed)
     grouped = query.unflatten(1, (key.shape[1], -1))
-    return _Ring.apply(grouped, torch.cat([key, value], -1).unsqueeze(2), tiling).flatten(1, 2)
+    sinks = None if sinks is None else sinks.view(key.shape[1], -1, 1, 1).to(_working_dtype(query))
+    return _Ring.apply(grouped, torch.cat([key, value], -1).unsqueeze(2), sinks, tiling).flatten(1, 2)
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """`rows` and `columns` index the tokens of the queries and of the visitors."""
+    """`rows` and `columns` index the tokens of the queries and of the visitors.
+
+    `slope` is that of the scores by the products of queries and keys.
+    """
 
     rows: tuple[Any, ...]
     columns: tuple[Any, ...]
@@ -40,6 +53,7 @@ class _Tile:
     key: Tensor
     value: Tensor
     scores: Tensor
+    slope: Tensor | float
     kept: Tensor | float
 
 
@@ -48,6 +62,7 @@ class _Tiling:
     mask: Mask
     pieces: Pieces
     scaling: float
+    softcap: float | None
     dropout: float
     seed: int
 
@@ -65,8 +80,17 @@ class _Tiling:
                 columns = (..., slice(column, column + len(keys)), slice(None))
                 asking = query[rows].to(dtype)
                 key, value = visitors[columns].to(dtype).tensor_split([query.shape[-1]], -1)
-                scores = (asking @ key.mT).mul_(self.scaling).add_(additive.unsqueeze(1))
-                yield _Tile(rows, columns, asking, key, value, scores, self._kept(scores, queries, keys))
+                scores, slope = self._scores(asking @ key.mT)
+                kept = self._kept(scores, queries, keys)
+                yield _Tile(
+                    rows, columns, asking, key, value, scores.add_(additive.unsqueeze(1)), slope, kept
+                )
+
+    def _scores(self, products: Tensor) -> tuple[Tensor, Tensor | float]:
+        if self.softcap is None:
+            return products.mul_(self.scaling), self.scaling
+        squashed = products.mul_(self.scaling / self.softcap).tanh_()
+        return squashed * self.softcap, (1 - squashed.square()) * self.scaling
 
     def _kept(self, scores: Tensor, queries: range, keys: range) -> Tensor | float:
         """Dropout's factors, the same in both passes."""
@@ -80,12 +104,14 @@ class _Tiling:
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, own: Tensor, tiling: _Tiling) -> Tensor:
+    def forward(ctx: Any, query: Tensor, own: Tensor, sinks: Tensor | None, tiling: _Tiling) -> Tensor:
         output = query.new_zeros(
             (*query.shape[:-1], own.shape[-1] - query.shape[-1]), dtype=_working_dtype(query)
         )
         # Finite, so that a query which sees no key gives zeros.
         log_total = torch.full_like(output[..., :1], torch.finfo(output.dtype).min)
+        if sinks is not None:  # a sink is a key that every query sees, with a value of zeros
+            log_total = log_total.maximum(sinks)
         with torch.autocast(query.device.type, enabled=False):
             for step, visitors in enumerate(_round_trip(own, tiling.pieces.group)):
                 for tile in tiling.tiles(query, visitors, step):
@@ -95,14 +121,14 @@ class _Ring(torch.autograd.Function):
                     output[tile.rows].mul_((before - after).exp()).add_(weights @ tile.value)
                     before.copy_(after)
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, own, output, log_total)
+        ctx.save_for_backward(query, own, sinks, output, log_total)
         ctx.tiling = tiling
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        (query, own, output, log_total), tiling = ctx.saved_tensors, ctx.tiling
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        (query, own, sinks, output, log_total), tiling = ctx.saved_tensors, ctx.tiling
         gradient = gradient.to(log_total.dtype)
         along_output = (gradient * output).sum(-1, keepdim=True)
         of_query, of_visitors = (torch.zeros_like(each, dtype=gradient.dtype) for each in (query, own))
@@ -111,7 +137,7 @@ class _Ring(torch.autograd.Function):
                 for tile in tiling.tiles(query, visitors, step):
                     weights = tile.scores.sub_(log_total[tile.rows]).exp_()
                     of_weights = (gradient[tile.rows] @ tile.value.mT).mul_(tile.kept)
-                    of_scores = of_weights.sub_(along_output[tile.rows]).mul_(weights).mul_(tiling.scaling)
+                    of_scores = of_weights.sub_(along_output[tile.rows]).mul_(weights).mul_(tile.slope)
                     of_query[tile.rows] += of_scores @ tile.key
                     of_key, of_value = (
                         of_scores.mT @ tile.query,
@@ -120,7 +146,10 @@ class _Ring(torch.autograd.Function):
                     of_visitors[tile.columns] += torch.cat([of_key, of_value], -1).sum(2, keepdim=True)
                 # It follows its keys, and is home after the last step.
                 of_visitors = _pass_on(of_visitors, tiling.pieces.group)()
-        return of_query.to(query.dtype), of_visitors.to(own.dtype), None
+        of_sinks = None
+        if sinks is not None:
+            of_sinks = -((sinks - log_total).exp() * along_output).sum_to_size(sinks.shape)
+        return of_query.to(query.dtype), of_visitors.to(own.dtype), of_sinks, None
 
 
 def _working_dtype(tensor: Tensor) -> torch.dtype:

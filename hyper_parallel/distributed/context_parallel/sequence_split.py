@@ -6,7 +6,7 @@ Gradients are averaged over cp, as over dp. So inside the cut they count cp time
 cp ranks (the embedding, a head, a call with a cache) is right as it is.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.core.collectives import join_shards, own_shard, scale_gradient
-from hyper_parallel.core.cuts import padded
+from hyper_parallel.core.collectives import scale_gradient
 from hyper_parallel.distributed.common.anatomy import Anatomy
 from hyper_parallel.distributed.common.input_checks import (
     has_a_cache,
@@ -33,44 +32,17 @@ from hyper_parallel.distributed.common.wrapping import (
 )
 from hyper_parallel.distributed.context_parallel.attention import attending_across_ranks
 from hyper_parallel.distributed.context_parallel.cache import ContextParallelCache, PieceRecorder
+from hyper_parallel.distributed.context_parallel.cut import Cut
+from hyper_parallel.distributed.context_parallel.halo import run_with_a_halo
+from hyper_parallel.distributed.context_parallel.indexer import pick_keys
+from hyper_parallel.distributed.context_parallel.linear_attention import LinearAttention
 from hyper_parallel.distributed.context_parallel.packing import documents_of
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
+from hyper_parallel.distributed.context_parallel.token_mixers import TokenMixers
+from hyper_parallel.distributed.weights.parameters import shadowed
 
 # The layers pass keywords on to attention, and activation checkpointing keeps them for the second run.
 _KEYWORD = "hyper_parallel_cut"
-
-
-class _Cut:
-    """One call's sequence, padded at its end so that all ranks hold equally many tokens."""
-
-    def __init__(self, topology: Topology, axes: list[str], documents: Tensor | None) -> None:
-        self.topology, self.axes, self.documents = topology, axes, documents
-        self.length = 0
-        self.leave_random_branch: Callable[[], None] | None = None
-
-    @property
-    def _share(self) -> int:
-        return -(-self.length // self.topology.size(*self.axes))
-
-    def apply(self, hidden: Tensor) -> Tensor:
-        self.length = hidden.shape[1]
-        hidden = padded(hidden, self._share * self.topology.size(*self.axes), dim=1)
-        for group in self.topology.groups(*self.axes):
-            hidden = own_shard(hidden, 1, [hidden.shape[1] // group.size()] * group.size(), group)
-        return scale_gradient(hidden, 1 / self._context_ranks)
-
-    def undo(self, own: Tensor) -> Tensor:
-        joined = scale_gradient(own, self._context_ranks)
-        for group in self.topology.groups(*reversed(self.axes)):
-            joined = join_shards(joined, 1, [joined.shape[1]] * group.size(), group)
-        return joined[:, : self.length].contiguous()
-
-    def undo_flat(self, own: Tensor) -> Tensor:
-        return self.undo(own.unflatten(0, (-1, self._share))).flatten(0, 1)
-
-    @property
-    def _context_ranks(self) -> int:
-        return self.topology.size("cp") if "cp" in self.axes else 1
 
 
 class TokenSplit:
@@ -83,14 +55,18 @@ class TokenSplit:
         self._topology, self._sp, self._ring, self._cut_inputs = topology, sp, ring, cut_inputs
         self._is_in_the_decoder = False
 
-    def attach(self, anatomy: Anatomy, first_layer: nn.Module, attentions: Collection[nn.Module]) -> None:
+    def attach(self, anatomy: Anatomy, first_layer: nn.Module, mixers: TokenMixers) -> None:
         """Comes before tensor parallelism, whose boundaries then lie outside these."""
         wrap_forward(anatomy.decoder, partial(self._run_decoder, anatomy.decoder.config))
         for norm in anatomy.after if self._sp else ():
             wrap_forward(norm, self._run_norm)
         first_layer.register_forward_pre_hook(self._enter_layers, with_kwargs=True)
-        for attention in attentions:
-            wrap_forward(attention, partial(self._run_attention, attention))
+        for block, indexers in mixers.attentions.items():
+            wrap_forward(block, partial(self._run_attention, block, indexers))
+        for block, linear in mixers.linear.items():
+            wrap_forward(block, partial(self._run_linear, linear))
+        for part, reach in mixers.reaches.items():
+            wrap_forward(part, partial(self._run_with_a_halo, reach))
 
     def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
@@ -109,7 +85,7 @@ class TokenSplit:
             documents = documents_of(kwargs, config._attn_implementation) if sharded is None else None
         if documents is not None:  # with no mask, transformers would find its own in the positions
             kwargs["attention_mask"] = torch.ones_like(documents)
-        cut = _Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp, documents)
+        cut = Cut(self._topology, ["cp"] * over_cp + ["tp"] * self._sp, documents)
         if self._cut_inputs:
             kwargs = self._cut_inputs(kwargs, cut.apply)
         with attending_across_ranks(config, sharded) if over_cp or sharded is not None else nullcontext():
@@ -146,39 +122,51 @@ class TokenSplit:
         cut.leave_random_branch = self._streams.branch(0, cut.axes)
         return (cut.apply(args[0]), *args[1:]), kwargs
 
-    def _run_attention(self, attention: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        kwargs = as_keywords(forward, args, kwargs)
-        cut, hidden = kwargs.pop(_KEYWORD), kwargs["hidden_states"]
-        if "cp" not in cut.axes:
-            return forward(**kwargs | {"hidden_states": hidden[:, : cut.length]})
-        pieces = Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring, cut.documents)
-        tables = tuple(_own_piece(table, pieces, -2) for table in kwargs["position_embeddings"])
-        if kwargs.get("position_ids") is not None:
-            kwargs["position_ids"] = _own_piece(kwargs["position_ids"], pieces, -1)
-        cache = kwargs.get("cache")
-        recorder = PieceRecorder(cache, pieces) if isinstance(cache, ContextParallelCache) else None
-        with attending_across_ranks(attention.config):
-            return forward(**kwargs | {"position_embeddings": tables, "cache": recorder, "pieces": pieces})
+    def _run_attention(
+        self, attention: Any, indexers: list[str], forward: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        cut, call = _cut_and_call(forward, args, kwargs)
+        if (pieces := self._pieces(cut, call)) is None:
+            return forward(**call)
+        tables, cache = call.get("position_embeddings") or (), call.get("cache")
+        if tables:
+            call["position_embeddings"] = tuple(pieces.own_part(table, -2) for table in tables)
+        if call.get("position_ids") is not None:
+            call["position_ids"] = pieces.own_part(call["position_ids"], -1)
+        recorder = None if cache is None else PieceRecorder(cache, pieces)
+        picking = {
+            name: partial(pick_keys, getattr(attention, name), pieces, tables, cache) for name in indexers
+        }
+        with attending_across_ranks(attention.config), shadowed(attention, picking):
+            return forward(**call | {"cache": recorder, "pieces": pieces})
+
+    def _run_linear(self, attention: LinearAttention, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        cut, call = _cut_and_call(forward, args, kwargs)
+        pieces = self._pieces(cut, call)
+        return forward(**call) if pieces is None else attention.run(forward, call, pieces)
+
+    def _run_with_a_halo(self, reach: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        cut, call = _cut_and_call(forward, args, kwargs)
+        return run_with_a_halo(forward, call, cut, reach)
+
+    def _pieces(self, cut: Cut, call: dict[str, Any]) -> Pieces | None:
+        """None where the block has the whole sequence, which then loses the padding that sp gave it."""
+        hidden = call["hidden_states"]
+        if "cp" in cut.axes:
+            return Pieces(self._topology.group("cp"), cut.length, hidden.shape[1], self._ring, cut.documents)
+        call["hidden_states"] = hidden[:, : cut.length]
+        return None
 
 
-def require_token_wise_layers(
-    anatomy: Anatomy, names: dict[nn.Module, str], known: Collection[nn.Module]
-) -> None:
-    """A part that mixes tokens unbeknown to us would see only a rank's own, and give no error."""
-    for layer in anatomy.layers:
-        for part in layer.children():
-            if part not in known and any(weight.ndim > 1 for weight in part.parameters()):
-                raise NotImplementedError(
-                    f"cp and sp cut the sequence, but the recipe calls {names[part]} "
-                    "no attention, MLP or mixture"
-                )
-
-
-def _own_piece(by_token: Tensor, pieces: Pieces, dim: int) -> Tensor:
-    """One position may stand for all, as it would broadcast."""
-    shape, own = list(by_token.shape), pieces.own
-    shape[dim] = pieces.length
-    return padded(by_token.expand(shape).narrow(dim, own.start, len(own)), pieces.size, dim)
+def _cut_and_call(
+    forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Cut, dict[str, Any]]:
+    """An ordinary cache would get only a rank's piece."""
+    call = as_keywords(forward, args, kwargs)
+    cut = call.pop(_KEYWORD)
+    if "cp" in cut.axes and "cache" in call and not isinstance(call["cache"], ContextParallelCache):
+        call["cache"] = None
+    return cut, call
 
 
 def _fills_shards(call: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from torch import nn
 
 from hyper_parallel.distributed.common.plan import SplitPlan, Step
+from hyper_parallel.distributed.common.staged_tower import StagedTowerAdapter
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime, bind
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder, WholeBatchAdapter
@@ -20,14 +21,19 @@ class EncoderParallel(Step):
     def share_towers(
         self, plan: SplitPlan, spec: EncoderParallelAdapterSpec, towers: list[nn.Module]
     ) -> None:
-        if plan.topology.size("pp") > 1:
-            raise NotImplementedError("pp can't place a vision tower; use the family's text model")
         plan.towers, adapter = towers, bind(spec, plan.model, plan.options.encoder_cp)
         adapter.validate_training(asdict(plan.options))
         if not isinstance(adapter, WholeBatchAdapter) and (plan.data_mesh or plan.sp):
             raise NotImplementedError(
                 f"{type(adapter).__name__} is no WholeBatchAdapter, so its model takes only tp, without sp"
             )
+        if plan.topology.size("pp") > 1:
+            if not (isinstance(adapter, WholeBatchAdapter) and isinstance(adapter, StagedTowerAdapter)):
+                raise NotImplementedError(
+                    f"pp can't place this vision tower: {type(adapter).__name__} is not both "
+                    "a WholeBatchAdapter and a StagedTowerAdapter"
+                )
+            plan.staged_tower = adapter
         self._runtime = EncoderRuntime(adapter, plan.topology, plan.options.encoder_cp)
         if tensors := plan.step(TensorParallel).tensors:
             for tower in towers:

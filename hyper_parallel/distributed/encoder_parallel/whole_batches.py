@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.distributed.common.agreement import Claim, agree, failing_together_before
+from hyper_parallel.distributed.common.staged_tower import StagedTowerAdapter
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, changed, wrap_forward
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
 from hyper_parallel.distributed.encoder_parallel.runtime import EncoderRuntime
 
-__all__ = ["WholeBatchAdapter"]
+__all__ = ["StagedTowerAdapter", "WholeBatchAdapter"]
 
 _ONLY_ENCODE = "hyper_parallel_only_encode"
+# Within a pipeline's schedule the stages are not in step.
+_STAGE = (*DATA_AXES, "cp", "tp")
 
 
 @runtime_checkable
@@ -57,6 +60,10 @@ class BatchEncoder:
         """For each kind."""
         return [self.runtime.adapter.parse_images(batch) for batch in self.adapter.by_kind(call)]
 
+    def pixels_of(self, call: Mapping[str, Any]) -> list[Tensor]:
+        given = (batch.get(self.runtime.adapter.input_fields[0]) for batch in self.adapter.by_kind(call))
+        return [each for each in given if each is not None]
+
     @contextmanager
     def ahead_of_calls(self, inputs: Mapping[str, Any]) -> Iterator[None]:
         """For transformers' `generate`, which runs the tower before it first calls the model."""
@@ -67,14 +74,20 @@ class BatchEncoder:
         with self.adapter.serving(outputs):
             yield
 
+    @property
+    def _has_the_tower(self) -> bool:
+        return self.runtime.topology.rank("pp") == 0
+
     def _run_model(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if _ONLY_ENCODE in kwargs:
             return self._encode(kwargs[_ONLY_ENCODE])[0]
         outputs, unused = self._encode(as_keywords(forward, args, kwargs))
         with self.adapter.serving(outputs), ExitStack() as stack:
             # The model makes checks of its own as it places the features.
-            if (outputs or unused) and self.runtime.topology.size(*DATA_AXES) > 1:
-                stack.enter_context(failing_together_before(self.runtime.topology, self.model.get_decoder()))
+            if (outputs or unused) and self._has_the_tower and self.runtime.topology.size(*DATA_AXES) > 1:
+                stack.enter_context(
+                    failing_together_before(self.runtime.topology, self.model.get_decoder(), _STAGE)
+                )
             if unused and torch.is_grad_enabled():
                 hook = partial(_keep_in_graph, torch.cat([features[:0] for features in unused]).sum())
                 stack.enter_context(
@@ -90,10 +103,15 @@ class BatchEncoder:
         def check() -> tuple[list[list[EncoderWorkItem]], Claim]:
             items = self.parse_images(call)
             tracked = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in pixels]
-            sketched = [each for each in pixels if each is not None]
-            return items, Claim(batches, [*map(bool, items), *tracked], sketched)
+            return items, Claim(batches, [*map(bool, items), *tracked], self.pixels_of(call))
 
-        items, by_shard = agree(self.runtime.topology, "the call's tokens or images", check, 2 * len(batches))
+        items, by_shard = agree(
+            self.runtime.topology, "the call's tokens or images", check, 2 * len(batches), _STAGE
+        )
+        if not self._has_the_tower:
+            stand_in = cast(StagedTowerAdapter, self.adapter).output_stand_in
+            rows = {kind: [item.output_rows for item in own] for kind, own in enumerate(items) if own}
+            return {kind: stand_in(each) for kind, each in rows.items()}, []
         anywhere = [any(flags) for flags in zip(*by_shard, strict=True)]
         outputs, unused = {}, []
         for kind in (kind for kind in range(len(batches)) if anywhere[kind]):

@@ -13,6 +13,11 @@ from torch import Tensor
 from hyper_parallel.distributed.common.input_checks import IGNORED, require_classes
 from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, in_asked_form, wrap_forward
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.pipeline_parallel.tower_results import (
+    sharing_pixel_gradients,
+    tower_outputs,
+    tracked_pixels,
+)
 
 # With this keyword a call runs only the own stage: on the value, and returning what to send on.
 RECEIVED = "hyper_parallel_received"
@@ -25,12 +30,13 @@ class Relay:
     def attach(self) -> None:
         wrap_forward(self.stage.model, self._run)
 
-    def before_call(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_call(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Within a schedule the stages are not in step, and within one generation no weight changes."""
         cache = kwargs.get("cache")
         goes_on = cache is not None and not torch.is_grad_enabled() and cache.get_seq_length() > 0
         if RECEIVED not in kwargs and not goes_on:
             self.stage.ties.before_forward()
+        return args, kwargs if RECEIVED in kwargs else sharing_pixel_gradients(self.stage, kwargs)
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         stage, inputs = self.stage, as_keywords(forward, args, kwargs)
@@ -40,10 +46,13 @@ class Relay:
         stage.check(inputs)
         if inputs.get("labels") is not None and hasattr(stage.model, "prepare_inputs_for_generation"):
             ignored = inputs.get("ignore_index", IGNORED)
-            require_classes(inputs["labels"][..., 1:], stage.model.config.vocab_size, ignored)
+            require_classes(
+                inputs["labels"][..., 1:], stage.model.config.get_text_config().vocab_size, ignored
+            )
         # Every stage joins the backward pass, also one whose weights are all frozen.
         anchor = torch.empty(0, device=stage.topology.device, requires_grad=True)
-        received = None if stage.is_first else _Receive.apply(anchor, stage, stage.shapes(inputs)[0])
+        pixels = tracked_pixels(stage, inputs).values()
+        received = None if stage.is_first else _Receive.apply(anchor, stage, stage.shapes(inputs)[0], *pixels)
         try:
             output, sent = stage.run(forward, received, inputs)
         except Exception as error:
@@ -52,9 +61,10 @@ class Relay:
             raise
         if not stage.is_last:
             anchor = _Send.apply(anchor, stage, sent)
-        return in_asked_form(self._shared(output, anchor), inputs.get("return_dict"), stage.model.config)
+        shared = self._shared(output, anchor, inputs)
+        return in_asked_form(shared, inputs.get("return_dict"), stage.model.config)
 
-    def _shared(self, output: Any, anchor: Tensor) -> Any:
+    def _shared(self, output: Any, anchor: Tensor, inputs: dict[str, Any]) -> Any:
         """The last stage's output, with this stage's own cache."""
         stage, own = self.stage, []
         outline: Any = None
@@ -77,6 +87,9 @@ class Relay:
             name: next(tensors) if count is None else tuple(next(tensors) for _ in range(count))
             for name, count in counts.items()
         }
+        fields |= {
+            name: each for name, each in tower_outputs(stage, inputs, output).items() if hasattr(kind, name)
+        }
         return kind(**fields, **({"cache": output["cache"]} if has_a_cache else {}))
 
     def _from_the_last(self, value: Any) -> Any:
@@ -86,16 +99,18 @@ class Relay:
 
 
 class _Receive(torch.autograd.Function):
+    """`pixels` only join the graph, so that their gradient is awaited after this one has been sent."""
+
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, stage: Stage, shape: torch.Size) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, stage: Stage, shape: torch.Size, *pixels: Tensor) -> Tensor:
         ctx.stage, received = stage, anchor.new_empty(shape, dtype=stage.model.dtype)
         dist.recv(received, group=stage.topology.group("pp"), group_src=stage.index - 1)
         return received
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         dist.send(gradient.contiguous(), group=ctx.stage.topology.group("pp"), group_dst=ctx.stage.index - 1)
-        return None, None, None
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Send(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from hyper_parallel.core.cuts import cut_evenly
 from hyper_parallel.distributed.common.anatomy import Anatomy
@@ -15,6 +16,7 @@ from hyper_parallel.distributed.common.input_checks import (
     require_known_ids,
     tokens_of,
 )
+from hyper_parallel.distributed.common.staged_tower import StagedTowerAdapter
 from hyper_parallel.distributed.common.state import state_of
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.common.wrapping import Forward
@@ -41,7 +43,11 @@ class Elsewhere(nn.Module):
     def forward(self, hidden: Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Tensor:
         if cache is not None:  # the model reads the sequence's length from any layer's entry
             marks = hidden.new_zeros(len(hidden), 1, kwargs["position_embeddings"][0].shape[-2], 1)
-            cache.update(marks, marks, self.layer_index)
+            entry = cache.layers[self.layer_index] if self.layer_index in range(len(cache.layers)) else None
+            if isinstance(entry, LinearAttentionCacheLayerMixin):
+                cache.update_conv_state(marks[..., 0], self.layer_index, conv_kernel_size=1)
+            if entry is None or isinstance(entry, CacheLayerMixin):
+                cache.update(marks, marks, self.layer_index)
         return hidden
 
 
@@ -58,7 +64,7 @@ def deal_layers(layers: int, stages: int, counts: Sequence[int] | None) -> list[
 class Stage:
     """Between stages travel the whole hidden states, and beside them the router logits so far if asked for.
 
-    `router_widths` has the number of experts for each layer that routes.
+    So do a tower's features for later layers. `router_widths` has the experts of each layer that routes.
     """
 
     def __init__(
@@ -68,6 +74,7 @@ class Stage:
         topology: Topology,
         layers: range,
         router_widths: Mapping[int, int],
+        tower: StagedTowerAdapter | None,
     ) -> None:
         self.model, self.topology, self.layers = model, topology, layers
         self.index, self.count = topology.rank("pp"), topology.size("pp")
@@ -77,27 +84,39 @@ class Stage:
         self.all_names = list(model.state_dict())
         self._decoder, self._router_widths = anatomy.decoder, dict(router_widths)
         self._vocab_size, self._width = anatomy.before[0].weight.shape
+        # The layers may carry several residual streams, which the final norm then takes together.
+        norms = [weight for part in anatomy.after for weight in part.parameters() if weight.ndim == 1]
+        self.hidden_width = max([self._width, *map(len, norms)])
+        self._layers_embed = any(isinstance(part, nn.Embedding) for part in anatomy.layers.modules())
+        self.tower = tower
         self._received: Sequence[Tensor] = ()
+        self._features: Sequence[Tensor] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stage":
         _stages.add(stage := super().__new__(cls))  # here, so that a copy of the model is found too
         return stage
 
-    def drop_the_rest(self, anatomy: Anatomy) -> None:
+    def drop_the_rest(self, anatomy: Anatomy, towers: Collection[nn.Module]) -> None:
         stand_ins: dict[nn.Module, Elsewhere] = {
             layer: Elsewhere(index) for index, layer in enumerate(anatomy.layers) if index not in self.layers
         }
         if not self.is_first:
             stand_ins |= {part: Elsewhere(num_embeddings=self._vocab_size) for part in anatomy.before}
             # The decoder may scale what it takes for embeddings, so the layers get the original again.
-            for part in (*anatomy.before, anatomy.layers[self.layers.start - 1]):
-                stand_ins[part].hand_over = self._hand_over
+            stand_ins[anatomy.layers[self.layers.start - 1]].hand_over = self._hand_over
+            for part in anatomy.before:
+                stand_ins[part].hand_over = self._as_embeddings
+            for tower in towers:
+                _hollow_out(tower)
         if not self.is_last:
             stand_ins |= {part: Elsewhere() for part in (*anatomy.after, *anatomy.heads)}
         for owner in (self.model, anatomy.decoder, anatomy.layers):
             for name, child in list(owner.named_children()):
                 setattr(owner, name, stand_ins.get(child, child))
         anatomy.decoder.register_forward_hook(self._add_earlier_routers)
+        if self.tower:
+            self.tower.prepare_for_stages()
+            anatomy.decoder.register_forward_pre_hook(self._feed_own_layers, with_kwargs=True)
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """On every stage, so that none waits for one that has raised."""
@@ -105,7 +124,13 @@ class Stage:
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         if inputs.get("input_ids") is not None:
             require_known_ids(inputs["input_ids"], self._vocab_size)
+        elif self._layers_embed:
+            raise NotImplementedError(
+                "this model's layers embed the tokens too, so under pp it needs input_ids"
+            )
         require_fitting_inputs(inputs)
+        if self.tower:
+            self.tower.check_call(inputs)
         for name in _BY_LAYER:
             if self._is_asked(name, inputs):
                 raise NotImplementedError(f"{name} is not available under pp: a rank has only its own layers")
@@ -113,27 +138,37 @@ class Stage:
     def shapes(self, inputs: Mapping[str, Any]) -> tuple[torch.Size, torch.Size]:
         """Of what this stage receives, and of what it sends."""
         tokens = tokens_of(inputs).shape[:2]
-        received, sent = (self._widths(edge, inputs) for edge in (self.layers.start, self.layers.stop))
-        return torch.Size((*tokens, sum(received))), torch.Size((*tokens, sum(sent)))
+        received, sent = (
+            sum(self._widths(edge, inputs)) + self._width * self._layers_to_feed(edge, inputs)
+            for edge in (self.layers.start, self.layers.stop)
+        )
+        return torch.Size((*tokens, received)), torch.Size((*tokens, sent))
 
     def run(self, forward: Forward, received: Tensor | None, inputs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The model's output on the last stage, and the decoder's on others. Then what to send on."""
-        inputs = {**inputs, "return_dict": True}
+        """The model's output on the last stage, and the base model's on others. Then what to send on."""
+        call, base = {**inputs, "return_dict": True}, self.model.base_model
         if received is not None:
-            self._received = received.split(self._widths(self.layers.start, inputs), -1)
+            widths = self._widths(self.layers.start, inputs)
+            parts = received.split(
+                widths + [self._width] * self._layers_to_feed(self.layers.start, inputs), -1
+            )
+            self._received, self._features = parts[: len(widths)], parts[len(widths) :]
+            call = self.tower.without_images(call) if self.tower else call
             # Ids stay in the call, since a head may read them, as a classifier does to skip padding.
-            if inputs.get("inputs_embeds") is not None:
-                inputs["inputs_embeds"] = self._received[0].contiguous()
+            if call.get("inputs_embeds") is not None:
+                call["inputs_embeds"] = self._as_embeddings()
         try:
             if self.is_last:
-                return forward(**inputs), None
-            decode = forward if self._decoder is self.model else self._decoder
-            output = decode(**{name: value for name, value in inputs.items() if name not in _FOR_THE_HEAD})
+                return forward(**call), None
+            decode = forward if base is self.model else base
+            output = decode(**{name: value for name, value in call.items() if name not in _FOR_THE_HEAD})
+            features = self._features[len(self.layers) :]
         finally:
-            self._received = ()
+            self._received = self._features = ()
         hidden = output.last_hidden_state
         routers = [each.reshape(*hidden.shape[:2], -1) for each in output.get("router_logits") or ()]
-        sent = torch.cat([hidden, *routers], -1) if routers else hidden
+        # A new tensor also without images, so that `fully_shard` gathers in one order on all data shards.
+        sent = torch.cat([hidden, *routers, *features], -1) if routers or self.tower else hidden
         if sent.shape != self.shapes(inputs)[1]:
             raise NotImplementedError(
                 "pp can't pass on router logits of a block that the recipe calls no moe"
@@ -142,7 +177,18 @@ class Stage:
 
     def _widths(self, edge: int, inputs: Mapping[str, Any]) -> list[int]:
         routers = self._router_widths if self._is_asked("output_router_logits", inputs) else {}
-        return [self._width, *(width for layer, width in routers.items() if layer < edge)]
+        return [self.hidden_width, *(width for layer, width in routers.items() if layer < edge)]
+
+    def _layers_to_feed(self, edge: int, inputs: Mapping[str, Any]) -> int:
+        return max(self.tower.layers_fed(inputs) - edge, 0) if self.tower else 0
+
+    def _feed_own_layers(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`_features` begin with those for this stage's first layer."""
+        assert self.tower
+        if self.is_first:
+            self._features = self.tower.features_by_layer(kwargs)
+        own = self._features[: len(self.layers)]
+        return args, self.tower.fed(kwargs, [*[None] * self.layers.start, *own]) if own else kwargs
 
     def _is_asked(self, name: str, inputs: Mapping[str, Any]) -> bool:
         return bool(inputs.get(name, getattr(self._decoder.config, name, False)))
@@ -152,9 +198,23 @@ class Stage:
             raise RuntimeError("under pp a part of the model can't be called on its own; call the model")
         return self._received[0].contiguous()
 
+    def _as_embeddings(self) -> Tensor:
+        return self._hand_over()[..., : self._width].contiguous()
+
     def _add_earlier_routers(self, decoder: nn.Module, args: Any, output: Any) -> None:
         if earlier := [each.flatten(0, 1) for each in self._received[1:]]:
             output["router_logits"] = (*earlier, *output.get("router_logits", ()))
+
+
+def _hollow_out(tower: nn.Module) -> None:
+    """The tower itself stays, since the model reads its settings."""
+    for name, _ in list(tower.named_parameters(recurse=False)):
+        setattr(tower, name, None)
+    for name, part in list(tower.named_children()):
+        if isinstance(part, nn.ModuleList):
+            _hollow_out(part)
+        elif next(part.parameters(), None) is not None:
+            setattr(tower, name, Elsewhere())
 
 
 def stage_of(model: nn.Module) -> Stage | None:

@@ -11,7 +11,10 @@ class PipelineParallel(Step):
 
     def __init__(self, plan: SplitPlan) -> None:
         if (counts := plan.options.pp_layers) is not None:
-            deal_layers(len(anatomy_of(plan.model, ()).layers), plan.topology.size("pp"), counts)
+            anatomy = anatomy_of(
+                plan.model, towers=list(plan.model.modules())
+            )  # no recipe has named them yet
+            deal_layers(len(anatomy.layers), plan.topology.size("pp"), counts)
 
     def check(self, plan: SplitPlan) -> None:
         if (stages := plan.topology.size("pp")) == 1:
@@ -19,21 +22,18 @@ class PipelineParallel(Step):
         anatomy = plan.anatomy
         layers = deal_layers(len(anatomy.layers), stages, plan.options.pp_layers)[plan.topology.rank("pp")]
         require_plain_ends(anatomy)
-        kinds = getattr(anatomy.decoder.config, "layer_types", None) or ()
-        if recurrent := [kind for kind in kinds if kind == "linear_attention"]:
-            raise NotImplementedError(f"pp can't keep the caches of {recurrent[0]} layers in step")
         router_widths = {
             index: plan.feed_forwards[part]
             for index, layer in enumerate(anatomy.layers)
             for part in layer.modules()
             if plan.feed_forwards.get(part)
         }
-        plan.state.add(Stage(plan.model, anatomy, plan.topology, layers, router_widths))
+        plan.state.add(Stage(plan.model, anatomy, plan.topology, layers, router_widths, plan.staged_tower))
         plan.first_own_layer = layers.start
 
     def apply(self, plan: SplitPlan) -> None:
         if stage := plan.state.get(Stage):
-            stage.drop_the_rest(plan.anatomy)
+            stage.drop_the_rest(plan.anatomy, plan.towers)
 
 
 class RelayStages(Step):

@@ -16,6 +16,7 @@ from hyper_parallel.distributed.common.input_checks import (
     tokens_of,
 )
 from hyper_parallel.distributed.common.state import ParallelState
+from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard, float_inputs
 from hyper_parallel.distributed.training.split_logits import has_the_usual_loss
@@ -38,6 +39,8 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
             calls.append(call)
             labels += count
         floats = [each for call in calls for each in float_inputs(call)]
+        if (stage := state.get(Stage)) and stage.tower:  # in a schedule only the first stage would raise
+            floats += [each for call in calls for each in state.require(BatchEncoder).pixels_of(call)]
         return calls, Claim(calls, (len(calls), labels), floats)
 
     calls, by_shard = agree(state.topology, "batches", check, figures=2)

@@ -75,8 +75,8 @@ def test_a_prefix_that_disagrees_is_an_error(settings, message):
 
 
 def test_what_cannot_be_sharded_is_refused():
-    with pytest.raises(NotImplementedError, match="LinearAttentionLayer"):
-        generate(small_model("qwen3_5"), IDS, SHARDED)
+    with pytest.raises(NotImplementedError, match="LinearAttentionAndFullAttentionLayer"):
+        ContextParallelCache(transformers.FalconH1Config(), None)
     with pytest.raises(ValueError, match=r"needs hyper_parallel\.generate"):
         plain_tokens(small_model(), cache=ContextParallelCache(small_model().config, None))
 

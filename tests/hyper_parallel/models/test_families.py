@@ -1,6 +1,5 @@
 """What the judge turns off or cannot see, in the families that need it."""
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -31,24 +30,3 @@ def dtypes_of_gradients():
 
 def test_a_float32_router_is_sharded_beside_half_precision(ranks):
     assert ranks(2).run(dtypes_of_gradients) == [{"model.layers.1.mlp.gate.weight"}] * 2
-
-
-def refusal(family, mesh, options):
-    with pytest.raises(NotImplementedError) as caught:
-        parallelize(small_model(family), mesh_of(mesh), **options)
-    return str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("family", "mesh", "options", "reason"),
-    [
-        ("gpt_oss", "cp=2", {}, "sinks"),
-        ("deepseek_v3", "cp=2", {}, "self_attn"),
-        ("qwen3_5", "tp=2", {"sp": True}, "linear_attn"),
-        ("qwen3_5", "pp=2", {}, "linear_attention"),
-        ("qwen4", "cp=2", {}, "more than an embedding and a norm"),
-        ("qwen3_vl", "pp=2", {}, "vision tower"),
-    ],
-)
-def test_an_axis_that_a_family_lacks_is_refused_with_the_reason(ranks, family, mesh, options, reason):
-    assert reason in ranks(2).run(refusal, family, mesh, options)[0]

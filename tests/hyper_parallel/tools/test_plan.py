@@ -39,6 +39,7 @@ def step():
         ("qwen2_moe", "tp=2", {}),
         ("phi3", "tp=2", {"sp": True}),
         ("qwen3", "cp=2", {}),
+        ("qwen3_5", "cp=2", {}),
         ("qwen3_moe", "fsdp=2,tp=2", {"ep": 2}),
         ("qwen3", "dp=2,fsdp=2", {}),
     ],

@@ -16,6 +16,8 @@ from hyper_parallel.distributed.weights.parameters import shadowed
 from hyper_parallel.models.qwen2_vl.adapter.images import parse_images
 
 _KINDS = {"image": "pixel_values", "video": "pixel_values_videos"}
+# The argument by which `generate` hands the model its tower's outputs.
+_ENCODED = "mm_encoder_outputs"
 
 
 class TowerAdapter:
@@ -122,6 +124,37 @@ class TowerAdapter:
 
     def cut_decoder_inputs(self, inputs: dict[str, Any], cut: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         return inputs
+
+    def prepare_for_stages(self) -> None:
+        """Nothing: all features enter with the embeddings."""
+
+    def check_call(self, call: Mapping[str, Any]) -> None:
+        for batch in self.by_kind(call):
+            self.parse_images(batch)
+        given = {name for name, value in call.items() if value is not None}
+        has_grids = any(f"{kind}_grid_thw" in given for kind in _KINDS)
+        if has_grids and "input_ids" in given and not given & {"mm_token_type_ids", "position_ids"}:
+            raise ValueError("the positions of images and videos need the processor's mm_token_type_ids")
+
+    def without_images(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in call.items() if name not in (*_KINDS.values(), _ENCODED)}
+
+    def output_stand_in(self, rows: Sequence[int]) -> BaseModelOutputWithPooling:
+        features: Any = torch.zeros(sum(rows), 1, device=self._base.device).split(list(rows))
+        return BaseModelOutputWithPooling(pooler_output=features)
+
+    def layers_fed(self, call: Mapping[str, Any]) -> int:
+        return 0
+
+    def features_by_layer(self, decoder_inputs: Mapping[str, Any]) -> list[Tensor]:
+        return []
+
+    def fed(self, decoder_inputs: dict[str, Any], features: Sequence[Tensor | None]) -> dict[str, Any]:
+        return decoder_inputs
+
+    def _has_images(self, call: Mapping[str, Any]) -> bool:
+        given = (*map(call.get, _KINDS.values()), *(call.get(_ENCODED) or {}).values())
+        return any(each is not None for each in given)
 
     def _keys_seen(self, height: int, width: int) -> int:
         """By one patch, in all blocks together."""

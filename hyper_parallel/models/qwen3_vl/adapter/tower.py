@@ -3,7 +3,8 @@
 Those travel beside the last block's, in further columns of the same rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from hyper_parallel.distributed.encoder_parallel.bucket import Bucket
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderWorkItem
 from hyper_parallel.distributed.weights.parameters import shadowed
 from hyper_parallel.models.qwen2_vl.adapter.tower import TowerAdapter
+
+_FEATURES, _PLACES = "deepstack_visual_embeds", "visual_pos_masks"
 
 
 class DeepstackTowerAdapter(TowerAdapter):
@@ -32,15 +35,33 @@ class DeepstackTowerAdapter(TowerAdapter):
         )
 
     def cut_decoder_inputs(self, inputs: dict[str, Any], cut: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        if not (features := inputs.get("deepstack_visual_embeds")):
+        if not (features := self.features_by_layer(inputs)):
             return inputs
-        mask, rows = inputs["visual_pos_masks"], torch.cat(features, 1)
-        by_token, own = (
-            rows.new_zeros(*mask.shape, rows.shape[1]).masked_scatter(mask[..., None], rows),
-            cut(mask),
-        )
-        own_features = list(cut(by_token)[own].tensor_split(len(features), 1))
-        return inputs | {"visual_pos_masks": own, "deepstack_visual_embeds": own_features}
+        own = cut(inputs[_PLACES])
+        own_features = cut(torch.cat(features, -1))[own].tensor_split(len(features), 1)
+        elsewhere = inputs[_FEATURES][: -len(features)]
+        return inputs | {_PLACES: own, _FEATURES: [*elsewhere, *own_features]}
+
+    def prepare_for_stages(self) -> None:
+        if self._inner:  # private: how the decoder adds a layer's features
+            decoder = self._base.get_decoder()
+            vars(decoder)["_deepstack_process"] = partial(_unless_elsewhere, decoder._deepstack_process)
+
+    def layers_fed(self, call: Mapping[str, Any]) -> int:
+        return len(self._inner) if self._has_images(call) else 0
+
+    def features_by_layer(self, decoder_inputs: Mapping[str, Any]) -> list[Tensor]:
+        places: Any = decoder_inputs.get(_PLACES)
+        return [
+            rows.new_zeros(*places.shape, rows.shape[1]).masked_scatter(places[..., None], rows)
+            for rows in decoder_inputs.get(_FEATURES) or ()
+            if rows is not None
+        ]
+
+    def fed(self, decoder_inputs: dict[str, Any], features: Sequence[Tensor | None]) -> dict[str, Any]:
+        everywhere = torch.ones_like(decoder_inputs["inputs_embeds"][..., 0], dtype=torch.bool)
+        rows = [None if each is None else each.flatten(0, 1) for each in features]
+        return decoder_inputs | {_PLACES: everywhere, _FEATURES: rows}
 
     def _for_segments(self, grids: Tensor, own: Tensor, bucket: Bucket) -> dict[str, Any]:
         from transformers.vision_utils import get_vision_interpolation_indices_and_weights
@@ -66,3 +87,9 @@ class DeepstackTowerAdapter(TowerAdapter):
         last, *inner = rows.tensor_split(1 + len(self._inner), 1)
         has_inner = hasattr(self._tower, "deepstack_merger_list")
         return self._output_class(pooler_output=last, **{"deepstack_features": inner} if has_inner else {})
+
+
+def _unless_elsewhere(
+    add: Callable[..., Tensor], hidden: Tensor, places: Tensor, rows: Tensor | None
+) -> Tensor:
+    return hidden if rows is None else add(hidden, places, rows)
