@@ -12,7 +12,7 @@ from torch import nn
 from hyper_parallel.distributed.common.hub_kernels import keep_kernels_off
 
 Forward = Callable[..., Any]
-# The attribute of a module whose class's own `forward` no longer runs.
+# The attribute of a module whose class's own `forward` no longer runs, or not on its real inputs and parts.
 COMPUTES_OTHERWISE = "_hyper_parallel_computes_otherwise"
 
 

@@ -24,6 +24,7 @@ from hyper_parallel.distributed.common.input_checks import (
 from hyper_parallel.distributed.common.random_streams import RandomStreams
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.common.wrapping import (
+    COMPUTES_OTHERWISE,
     Forward,
     as_keywords,
     changed,
@@ -65,6 +66,8 @@ class TokenSplit:
             wrap_forward(block, partial(self._run_attention, block, indexers))
         for block, linear in mixers.linear.items():
             wrap_forward(block, partial(self._run_linear, linear))
+            if self._topology.size("cp") > 1:  # tp's edges in a generated class would meet only stand-ins
+                vars(block)[COMPUTES_OTHERWISE] = True
         for part, reach in mixers.reaches.items():
             wrap_forward(part, partial(self._run_with_a_halo, reach))
 

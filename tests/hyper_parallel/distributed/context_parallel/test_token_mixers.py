@@ -7,7 +7,10 @@ import torch
 import transformers
 from torch import nn
 
+from conformance.families.weights import randomise
 from hyper_parallel import GenerationConfig, generate, models, parallelize
+from hyper_parallel.cli.main import main
+from hyper_parallel.codegen.files import import_generated
 from tests.hyper_parallel.distributed.context_parallel.test_context_parallel import saved_bytes
 from tests.models import assert_close, beside, labelled, mesh_of, small_model
 
@@ -97,6 +100,44 @@ def soft_capped():
 
 def test_scores_are_soft_capped(ranks):
     ranks(2).run(soft_capped)
+
+
+NEXT_RECIPE = """
+plan_overrides:
+  - match: "*.linear_attn"
+    style: heads
+    query_heads: num_v_heads
+    key_heads: num_k_heads
+    by_query: [value_dim, dt_bias, A_log]
+    by_key: [key_dim, in_proj_qkvz, in_proj_ba]
+    fused: {conv1d: [key_dim, key_dim, value_dim]}
+    output: out_proj
+    shared: [norm]
+  - {match: "*.self_attn", style: attention, gated: true, shared: [q_norm, k_norm]}
+  - {match: "*.mlp", style: mlp}
+"""
+
+
+def qwen3_next():
+    fields = small_model("qwen3_5").config.get_text_config().to_dict()
+    fields = {name: value for name, value in fields.items() if name not in ("model_type", "rope_parameters")}
+    config = transformers.Qwen3NextConfig(**fields, mlp_only_layers=[0, 1])
+    randomise(model := transformers.Qwen3NextForCausalLM(config), 0)
+    return model.double()
+
+
+def generated_linear_attention(folder):
+    model = import_generated(folder).parallelize(qwen3_next(), mesh_of("cp=2,tp=2"))
+    assert model.model.layers[0].linear_attn.enters_tp
+    assert_trains_alike(model, qwen3_next(), labelled("left-padded"))
+
+
+def test_another_familys_linear_attention_runs_from_a_generated_file(ranks, tmp_path):
+    qwen3_next().config.save_pretrained(tmp_path / "model")
+    (tmp_path / "recipe.yaml").write_text(NEXT_RECIPE)
+    arguments = [tmp_path / "model", "--recipe", tmp_path / "recipe.yaml", "--output", tmp_path / "out"]
+    assert main(["codegen", "generate", *map(str, arguments)]) == 0
+    ranks(4).run(generated_linear_attention, tmp_path / "out")
 
 
 def with_a_further_part(owner, part, reason):
