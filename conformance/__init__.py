@@ -9,4 +9,15 @@ from conformance.ports.contract import OptimizerSettings, Port, TrainingBatch, a
 from conformance.ports.declaration import declare
 from conformance.ports.hyper_parallel.layout_oracle import Draw, Sample, Slot
 
-__all__ = ["Draw", "Family", "OptimizerSettings", "Port", "Sample", "Slot", "TrainingBatch", "assert_conforms", "axis_sizes", "declare"]
+__all__ = [
+    "Draw",
+    "Family",
+    "OptimizerSettings",
+    "Port",
+    "Sample",
+    "Slot",
+    "TrainingBatch",
+    "assert_conforms",
+    "axis_sizes",
+    "declare",
+]

@@ -1,6 +1,7 @@
 """Runs unmodified Hugging Face models in parallel."""
 
 from hyper_parallel.api import from_pretrained, parallelize
+from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
 from hyper_parallel.core.shard import strict_layouts
@@ -14,6 +15,7 @@ from hyper_parallel.infer import GenerationConfig, generate
 __all__ = [
     "GenerationConfig",
     "Layout",
+    "UnsplitWarning",
     "build_mesh",
     "clip_grad_norm_",
     "from_pretrained",

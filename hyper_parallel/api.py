@@ -31,6 +31,7 @@ def parallelize(
     """Splits a transformers model over `mesh`, in place, and returns it. Every rank calls this.
 
     The weights are those of the mesh's first rank. `recipe` is a YAML file, by default the family's own.
+    For a model of no family, one is inferred and proved; an UnsplitWarning names what it leaves whole.
     `validate` first runs each split module under the layout rules, and raises ValueError for a wrong recipe.
     `cp_ring` takes the ring even where cp divides the heads. `pp_layers` is each stage's number of layers.
     What the library can't run raises NotImplementedError.

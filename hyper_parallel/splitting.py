@@ -1,7 +1,8 @@
 """From a model, or from its files, to a split model."""
 
 import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.autorecipe.inference import Inferred, infer_recipe
+from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.checkpoint.rank_errors import on_each_rank
 from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
@@ -31,22 +34,28 @@ from hyper_parallel.recipes.targets import only_rearranges
 class Instructions:
     """`title` names the recipe in errors. `convert` makes the model to split of transformers' own.
 
-    `only_rearranges` holds for `convert`, in the sense of `module_replacement`.
+    `only_rearranges` holds for `convert`, in the sense of `module_replacement`. Without a `recipe`, one is
+    inferred for the model and the mesh.
     """
 
     title: str
-    recipe: Recipe
+    recipe: Recipe | None
     convert: Callable[[Any], Any] = lambda model: model
     only_rearranges: bool = True
 
     @classmethod
     def of(cls, recipe: Any, config: Any) -> "Instructions":
         path = recipe_for(config) if recipe is None else Path(recipe).expanduser()
-        return cls(str(path), load_recipe(path))
+        return cls(str(path), load_recipe(path)) if path else cls("inferred", None)
+
+    def without_ranks(self, model: nn.Module, sizes: Mapping[str, int]) -> "Instructions":
+        """With a recipe, which this process infers if need be. `sizes` has the axes and options."""
+        return replace(self, recipe=self.recipe or _announced(model, infer_recipe(model, sizes)))
 
     @property
     def run_on_meta(self) -> bool:
-        targets = (entry.replace_module for entry in self.recipe.plan_overrides if entry.replace_module)
+        entries = self.recipe.plan_overrides if self.recipe else ()
+        targets = (entry.replace_module for entry in entries if entry.replace_module)
         return self.only_rearranges and all(map(only_rearranges, targets))
 
 
@@ -68,11 +77,36 @@ def split(
     model = instructions.convert(model)
     with _naming_the_model_inside(model):
         plan = SplitPlan(model, Topology(mesh), options, STEPS, from_first_rank=from_first_rank)
+        recipe = instructions.recipe or _inferred_on_the_first_rank(model, plan.topology, options)
         try:
-            apply_recipe(plan, instructions.recipe)
+            apply_recipe(plan, recipe)
         except ValueError as error:
             raise ValueError(f"recipe={instructions.title!r}: {error}") from error
     return model, plan
+
+
+def _inferred_on_the_first_rank(model: nn.Module, topology: Topology, options: Options) -> Recipe:
+    """All ranks get its recipe, or its refusal."""
+
+    def gather(value: Any) -> list[Any]:
+        return topology.gather(value, *AXES)
+
+    def infer() -> Inferred | None:
+        is_first = not any(map(topology.rank, AXES))
+        return infer_recipe(model, options.sizes(topology), options.cp_ring) if is_first else None
+
+    own = on_each_rank(infer, gather)
+    first = gather(own)[0]
+    return _announced(model, own) if own else first.recipe
+
+
+def _announced(model: nn.Module, inferred: Inferred) -> Recipe:
+    if inferred.notes:
+        lines = "".join(f"\n  {note}" for note in inferred.notes)
+        warnings.warn(
+            f"In the recipe inferred for {type(model).__name__}:{lines}", UnsplitWarning, stacklevel=5
+        )
+    return inferred.recipe
 
 
 @contextmanager
@@ -125,7 +159,10 @@ def model_class(config: Any) -> Any:
     for name in config.architectures or ():
         if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
             return getattr(transformers, name)
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    if has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText

@@ -2,17 +2,20 @@
 
 python reports/support.py probe --hp-report reports/probe
 python reports/support.py table reports/probe/report.json > reports/support.md
+python reports/support.py sweep
+python reports/support.py types > reports/support-types.md
 
-`table` adds the reports' cases to the passing list's.
+`table` adds the reports' cases to the passing list's. `sweep` takes all causal-LM types, a part in each run;
+run it until it exits with 0. `sweep --help` has its options.
 """
 
 import json
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
+import sweep
 
 from conformance.baselines.passing import read_ids
 from conformance.families.catalogue import FAMILIES
@@ -53,15 +56,9 @@ def table(paths: list[str]) -> str:
         name: [*(_cell(cells[name, mesh], reasons) for mesh in probed), further[name]] for name in FAMILIES
     }
     numbered = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
-    return "\n\n".join(
-        [_HEAD, _markdown([*(f"`{mesh}`" for mesh in _PROBED), "Also passes on"], rows), numbered]
-    )
-
-
-def _markdown(columns: Sequence[str], rows: dict[str, list[str]]) -> str:
-    lines = [["Family", *columns], ["---"] * (len(columns) + 1)]
-    lines += [[f"`{name}`", *cells] for name, cells in rows.items()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    titles = ["Family", *(f"`{mesh}`" for mesh in _PROBED), "Also passes on"]
+    lines = [[f"`{name}`", *cells] for name, cells in rows.items()]
+    return "\n\n".join([_HEAD, sweep.markdown(titles, lines), numbered])
 
 
 def _cell(cases: list[dict], reasons: dict[str, int]) -> str:
@@ -80,5 +77,7 @@ if __name__ == "__main__":
             sys.exit(probe(arguments))
         case ["table", *paths] if paths:
             print(table(paths))
+        case ["sweep" | "types" as command, *arguments]:
+            sys.exit(sweep.main(command, arguments))
         case _:
             sys.exit(__doc__)

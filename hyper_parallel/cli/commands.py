@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hyper_parallel.autorecipe.inference import infer_recipe
 from hyper_parallel.cli.plan_text import plan_text
 from hyper_parallel.codegen.files import MANIFEST, find_drift, write_folder
 from hyper_parallel.core.mesh import AXES, OPTIONS, parse_sizes
@@ -20,7 +21,7 @@ from hyper_parallel.tools.model_integration.structure_inventory import (
     inspect_local_model_assets,
 )
 from hyper_parallel.tools.plan import plan_model
-from hyper_parallel.tools.scaffold import scaffold
+from hyper_parallel.tools.scaffold import as_data, as_yaml
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ def _inventory(source: str) -> ModelInventory:
     return inventory
 
 
-def scaffold_recipe(model: str) -> Answer:
-    made = scaffold(empty_model(model))
-    data = {"recipe": {"version": 1, "plan_overrides": made.entries}, "left_whole": made.left_whole}
-    return Answer(data, made.as_yaml().rstrip(), not made.left_whole)
+def scaffold_recipe(model: str, mesh: str) -> Answer:
+    inferred = infer_recipe(empty_model(model), _sizes_of_groups(mesh))
+    left_whole = {note.part: note.why for note in inferred.notes if note.extra_bytes}
+    return Answer({"recipe": as_data(inferred), "left_whole": left_whole}, as_yaml(inferred), not left_whole)
 
 
 def show_plan(model: str, mesh: str, recipe: str | None, dtype: str | None, rows: int, length: int) -> Answer:
@@ -88,9 +89,8 @@ def show_plan(model: str, mesh: str, recipe: str | None, dtype: str | None, rows
 def generate_code(model: str, output: str, recipe: str | None, mesh: str) -> Answer:
     sizes = _sizes(mesh)
     plan_model(partial(empty_model, model), sizes, recipe, 1, 1)  # shows that the recipe can split the model
-    sizes["sp"] = sizes.get("tp", 1) if "sp" in sizes else 1
     folder, recipe_file = Path(output).expanduser(), Path(recipe).expanduser() if recipe else None
-    manifest = write_folder(folder, empty_model(model), recipe_file, sizes)
+    manifest = write_folder(folder, empty_model(model), recipe_file, _sizes_of_groups(mesh))
     files = [str(folder / name) for name in (*manifest["sha256"], MANIFEST) if "." in name]
     lines = [f"wrote {file}" for file in files]
     lines += [
@@ -114,6 +114,12 @@ def _sizes(mesh: str) -> dict[str, int]:
     if sizes.keys() <= set(OPTIONS):
         raise ValueError(f"--mesh {mesh} has none of the axes {', '.join(AXES)}")
     return sizes
+
+
+def _sizes_of_groups(mesh: str) -> dict[str, int]:
+    """As a run has them, where sp is as large as tp."""
+    sizes = _sizes(mesh)
+    return sizes | {"sp": sizes.get("tp", 1) if "sp" in sizes else 1}
 
 
 def recipe_schema() -> Answer:

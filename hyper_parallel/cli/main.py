@@ -51,13 +51,14 @@ def _parser() -> argparse.ArgumentParser:
         reference=_MODEL,
         candidate=_MODEL,
     )
-    _add(
+    scaffold = _add(
         top,
         "scaffold",
         commands.scaffold_recipe,
-        "print a first recipe; exits with 1 if it leaves a part of the model whole",
+        "print an inferred recipe; exits with 1 if it leaves a part of the model whole",
         model=_MODEL,
     )
+    scaffold.add_argument("--mesh", default="tp=2", help="what it is proved for (default: tp=2)")
     _add(top, "schema", commands.recipe_schema, "print the JSON Schema of recipes")
 
     purpose = (

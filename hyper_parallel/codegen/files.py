@@ -114,7 +114,11 @@ def import_generated(folder: Path) -> ModuleType:
 def _contents(
     folder: Path, model: Any, recipe: Path | None, sizes: Mapping[str, int]
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    instructions, module = Instructions.of(recipe, model.config), type(model).__module__
+    instructions, module = (
+        Instructions.of(recipe, model.config).without_ranks(model, sizes),
+        type(model).__module__,
+    )
+    assert instructions.recipe
     try:
         made = generate_modeling(model, instructions.recipe, sizes)
     except ValueError as error:

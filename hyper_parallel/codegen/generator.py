@@ -27,7 +27,17 @@ from hyper_parallel.distributed.common.replacement import ReplacementContext
 from hyper_parallel.distributed.expert_parallel.archetypes import recognise
 from hyper_parallel.recipes.matching import Match, match_entries
 from hyper_parallel.recipes.replacing import replace_modules
-from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, Mlp, Recipe, Unsplit
+from hyper_parallel.recipes.schema import (
+    Attention,
+    Embedding,
+    Entry,
+    Experts,
+    Head,
+    Heads,
+    Mlp,
+    Recipe,
+    Unsplit,
+)
 from hyper_parallel.recipes.targets import factory_of, only_rearranges
 
 # These stay hooks on the module, since users call such modules on their own too.
@@ -133,6 +143,9 @@ class _Generator:
         if isinstance(entry, Embedding | Head):
             owner, attribute = self._site_of(name)
             self._edits[owner.__name__].notes[attribute] = _LOOK_UP if isinstance(entry, Embedding) else _JOIN
+        if isinstance(entry, Experts):
+            owner, attribute = self._site_of(name)
+            self._edits[owner.__name__].notes[attribute] = _DISPATCH
         if not isinstance(entry, Attention | Heads | Mlp):
             return
         block: nn.Module | None = module
@@ -160,9 +173,11 @@ class _Generator:
         body[first:first] = [*self._additions.import_lines(), *self._additions.definitions()]
         notice = cst.EmptyLine(comment=cst.Comment(f"# {_HEADER.format(self._module.__name__)}"))
         tree = edit_classes(tree.with_changes(body=body, header=[*tree.header, notice]), self._edits)
+        others = self._recipe.model_dump(exclude={"version", "plan_overrides", "encoder"}, exclude_unset=True)
+        keys = "".join(f", {key}={as_source(value)}" for key, value in others.items())
         return (
             f"{tree.code}\n\n# For run time: how each module is split, and any further replacement.\n"
             "PLAN_OVERRIDES = [\n"
             + "".join(f"    {as_source(entry)},\n" for entry in entries)
-            + "]\nparallelize, from_pretrained = generated_entry_points(globals(), PLAN_OVERRIDES)\n"
+            + f"]\nparallelize, from_pretrained = generated_entry_points(globals(), PLAN_OVERRIDES{keys})\n"
         )

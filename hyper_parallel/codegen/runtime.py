@@ -32,7 +32,7 @@ def note_replacement(source: nn.Module, replacement: nn.Module) -> nn.Module:
 
 
 def generated_entry_points(
-    namespace: Mapping[str, Any], plan_overrides: Sequence[Mapping[str, Any]]
+    namespace: Mapping[str, Any], plan_overrides: Sequence[Mapping[str, Any]], **other_keys: Any
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The file's `parallelize` and `from_pretrained`, which take the library's arguments but no recipe."""
     from transformers import PreTrainedModel  # here, since it imports all of the modeling code
@@ -41,7 +41,7 @@ def generated_entry_points(
         if PreTrainedModel in getattr(kind, "__bases__", ()):
             initialise_through(kind, lambda module: vars(module).pop(_SOURCE, module))
             kind.from_pretrained = _loading_whole(kind)
-    recipe = Recipe.model_validate({"plan_overrides": plan_overrides})
+    recipe = Recipe.model_validate({"plan_overrides": plan_overrides, **other_keys})
     instructions = Instructions(namespace["__file__"], recipe, lambda model: _adopt(namespace, model))
 
     def parallelize(model: nn.Module, mesh: DeviceMesh, **options: Any) -> Any:

@@ -11,13 +11,30 @@ from hyper_parallel.distributed.common.plan import HeadNames, SplitPlan
 from hyper_parallel.distributed.common.replacement import ReplacementContext
 from hyper_parallel.distributed.encoder_parallel.contracts import EncoderParallelAdapterSpec
 from hyper_parallel.distributed.encoder_parallel.steps import EncoderParallel
-from hyper_parallel.distributed.expert_parallel.archetypes import archetype_for_factory, recognise
+from hyper_parallel.distributed.expert_parallel.archetypes import (
+    archetype_for_factory,
+    count_experts,
+    recognise,
+)
 from hyper_parallel.distributed.expert_parallel.steps import ExpertParallel
 from hyper_parallel.distributed.tensor_parallel.blocks import MlpParts, attention_parts, headed_parts
+from hyper_parallel.distributed.tensor_parallel.slices import SlicedParts
 from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
-from hyper_parallel.recipes.matching import match_entries
+from hyper_parallel.recipes.matching import match_entries, matching_names
 from hyper_parallel.recipes.replacing import replace_modules
-from hyper_parallel.recipes.schema import Attention, Embedding, Entry, Head, Heads, LaidOut, Mlp, Recipe
+from hyper_parallel.recipes.schema import (
+    Attention,
+    Columns,
+    Embedding,
+    Entry,
+    Experts,
+    Head,
+    Heads,
+    LaidOut,
+    Mlp,
+    Recipe,
+    Sliced,
+)
 from hyper_parallel.recipes.spelling import nearest
 from hyper_parallel.recipes.targets import imported
 
@@ -39,6 +56,7 @@ def apply_recipe(plan: SplitPlan, recipe: Recipe) -> None:
                 _plan_module(plan, modules[name], entry, context)
             except ValueError as error:
                 raise ValueError(f"{title} can't split {name}: {error}") from None
+        _plan_the_whole(plan, recipe)
         plan.check()
         undo.pop_all()
     plan.apply()
@@ -56,6 +74,24 @@ def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapter
         if any(fnmatchcase(name, subtree) for subtree in spec.isolated_subtrees)
     ]
     return spec if towers else None, towers
+
+
+def _plan_the_whole(plan: SplitPlan, recipe: Recipe) -> None:
+    modules = dict(plan.model.named_modules())
+    plan.loss = recipe.loss
+    if recipe.fsdp_units is not None:
+        plan.fsdp_units = [modules[name] for name in matching_names("fsdp_units", recipe.fsdp_units, modules)]
+    conditional = matching_names("conditional", recipe.conditional, modules)
+    plan.conditional = [modules[name] for name in conditional]
+    # Nobody has seen who reads the weights in a conditional module, and most often it is their parent.
+    inside = tuple(f"{name}." for name in conditional)
+    levels = {name: 1 for name in modules if name.startswith(inside)}
+    for glob, level in recipe.read_from_above.items():
+        levels |= dict.fromkeys(matching_names("read_from_above", [glob], modules), level)
+    for name, level in levels.items():
+        path = name.split(".")
+        lengths = range(max(len(path) - level, 0), len(path) + 1)
+        plan.readers[modules[name]] = [modules[".".join(path[:length])] for length in lengths]
 
 
 def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: ReplacementContext) -> None:
@@ -90,6 +126,23 @@ def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: Repl
                 resolve_name(mixture.archetype.compute_factory)(mixture, experts, tensors, parts)
             elif tensors:
                 tensors.split_mlp(module, parts)
+        case Sliced():
+            if entry.heads:
+                plan.attentions.append(module)
+            else:
+                plan.feed_forwards.setdefault(module, 0)
+            if tensors:
+                keys = entry.model_dump(exclude={"style", *Entry.model_fields})
+                tensors.split_sliced(module, SlicedParts(**keys))
+        case Columns() if tensors:
+            tensors.split_columns(module)
+        case Experts():
+            if not (count := count_experts(module)):
+                raise ValueError("it has no batched experts that take tokens, choices and weights")
+            plan.feed_forwards[next(each for each in plan.model.modules() if module in each.children())] = (
+                count
+            )
+            plan.step(ExpertParallel).experts.deal(module, count)
         case LaidOut():
             dims = _cut_dimensions(module, entry.layouts)
             if tensors:
@@ -98,6 +151,7 @@ def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: Repl
             tensors.split_embedding(module)
         case Head() if tensors:
             tensors.split_head(module)
+            tensors.share_with_the_head(plan.model, module)
 
 
 def _cut_dimensions(

@@ -52,6 +52,25 @@ def match_entries(
     }
 
 
+def matching_names(key: str, globs: Iterable[str], modules: Collection[str]) -> list[str]:
+    """For a top-level `key` that lists modules."""
+    found = []
+    for glob in globs:
+        if not (names := [name for name in modules if fnmatchcase(name, glob)]):
+            raise ValueError(f"{key}: {glob!r} matches no module{nearest(glob, _spellings(modules))}")
+        found += outermost(names)
+    return found
+
+
+def outermost(names: Iterable[str]) -> list[str]:
+    """A star at the end of a glob matches a layer's parts too. `names` are in the model's order."""
+    found: list[str] = []
+    for name in names:
+        if not found or not name.startswith(f"{found[-1]}."):
+            found.append(name)
+    return found
+
+
 def _applies(entry: Entry, context: ReplacementContext) -> bool:
     """A style for tp also tells the other axes what the module is."""
     return context.has(entry.when) or (entry.when == "tp" and not isinstance(entry, Unsplit))

@@ -2,9 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 Axis = Literal["tp", "sp", "cp", "ep", "encoder_cp", "fsdp", "dp", "pp"]
+Loss = Literal["causal", "causal_on_whole_logits", "mean_over_next_labels", "mean_over_labels", "other"]
 
 
 class _Closed(BaseModel):
@@ -85,6 +96,29 @@ class Mlp(Entry):
     shared: tuple[str, ...] = ()
 
 
+class Sliced(Entry):
+    style: Literal["sliced"]
+    inputs: tuple[str, ...] = Field(min_length=1)
+    output: str
+    # The numbers of query and key heads. Without them, each input feature of `output` is a unit.
+    heads: tuple[int, int] | None = None
+    # By part or parameter: its runs of rows, each with whose they are and with its share of the length.
+    rows: dict[str, tuple[tuple[Literal["query", "key", "all"], PositiveInt], ...]]
+    dims: dict[str, int] = {}
+    sizes: dict[str, str] = {}
+    shared: tuple[str, ...] = ()
+    across: tuple[str, ...] = ()
+    head_inputs: dict[str, NonNegativeInt] = {}
+
+
+class Columns(Entry):
+    style: Literal["columns"]
+
+
+class Experts(Entry):
+    style: Literal["experts"]
+
+
 class Embedding(Entry):
     style: Literal["embedding"]
 
@@ -100,6 +134,9 @@ STYLES: dict[str, type[Entry]] = {
     "moe": Mlp,
     "embedding": Embedding,
     "head": Head,
+    "sliced": Sliced,
+    "columns": Columns,
+    "experts": Experts,
 }
 KINDS: dict[str, type[Entry]] = {kind.__name__: kind for kind in STYLES.values()}
 KINDS |= {"LaidOut": LaidOut, "Unsplit": Unsplit}
@@ -119,6 +156,9 @@ Override = Annotated[
     | Annotated[Mlp, Tag("Mlp")]
     | Annotated[Embedding, Tag("Embedding")]
     | Annotated[Head, Tag("Head")]
+    | Annotated[Sliced, Tag("Sliced")]
+    | Annotated[Columns, Tag("Columns")]
+    | Annotated[Experts, Tag("Experts")]
     | Annotated[LaidOut, Tag("LaidOut")]
     | Annotated[Unsplit, Tag("Unsplit")],
     Discriminator(_kind_of),
@@ -134,3 +174,16 @@ class Recipe(_Closed):
     plan_overrides: tuple[Override, ...]
     # The dotted path of an EncoderParallelAdapterSpec. It applies to a model that has the spec's subtrees.
     encoder: str | None = None
+    # Globs for the modules that fsdp gathers on their own. By default, the decoder's layers.
+    fsdp_units: tuple[str, ...] | None = None
+    # Globs for the modules that some calls skip. Needs `fsdp_units`.
+    conditional: tuple[str, ...] = ()
+    # By a glob for modules: how many levels above them a module reads their weights without calling them.
+    read_from_above: dict[str, PositiveInt] = {}
+    loss: Loss = "causal"
+
+    @model_validator(mode="after")
+    def _places_conditional_modules(self) -> Self:
+        if self.conditional and self.fsdp_units is None:
+            raise ValueError("conditional needs fsdp_units, which may be empty")
+        return self

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.common.options import Options
+from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.weights.local_view import viewed_parameters
 from hyper_parallel.distributed.weights.parameters import local_part
 from hyper_parallel.splitting import Instructions, check_setup, split
@@ -31,6 +32,7 @@ def plan_model(
     options = Options(sizes.get("ep", 1), bool(sizes.get("sp")), sizes.get("encoder_cp", 1))
     ranks, stages = math.prod(axes.values()), list[dict[str, Any]]()
     parameters: dict[str, dict[str, Any]] = {}
+    instructions: Instructions | None = None
     if ranks > MAX_RANKS:
         raise ValueError(f"the mesh has {ranks} ranks, and the limit is {MAX_RANKS}")
     for stage, rank in enumerate(range(0, ranks, ranks // axes.get("pp", 1))):
@@ -38,9 +40,10 @@ def plan_model(
             mesh, model = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes)), build()
             check_setup(mesh, options)
             total = sum(each.numel() for each in model.parameters())
-            model, plan = split(
-                model, mesh, Instructions.of(recipe, model.config), options, from_first_rank=False
+            instructions = instructions or Instructions.of(recipe, model.config).without_ranks(
+                model, options.sizes(Topology(mesh))
             )
+            model, plan = split(model, mesh, instructions, options, from_first_rank=False)
             remarks, held = _remarks(model), 0
             for name, weight in model.named_parameters():
                 parameters[name] = _describe(weight) | {"stage": stage, "note": remarks.get(weight)}

@@ -199,8 +199,8 @@ def reject_bad_calls(folder):
         parallelize(small_model("qwen3_moe"), mesh, ep=3)
     with pytest.raises(NotImplementedError, match="the recipe finds none"):
         parallelize(small_model(), mesh, ep=2)
-    with pytest.raises(NotImplementedError, match="gpt2"):
-        parallelize(transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1)), mesh)
+    with pytest.raises(NotImplementedError, match="Linear is no transformers model, so it needs a recipe"):
+        parallelize(torch.nn.Linear(2, 2), mesh)
     model = parallelize(small_model(), mesh)
     with pytest.raises(ValueError, match="already parallel"):
         parallelize(model, mesh)

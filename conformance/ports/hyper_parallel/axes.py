@@ -8,4 +8,5 @@ AXES_BY_FAMILY = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "gemma3_text", "phi3", "gpt_oss", "deepseek_v3"), _TEXT),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _WITH_A_TOWER),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"), _WITH_A_TOWER),
+    "*": _TEXT,  # with an inferred recipe, which refuses what it can't prove
 }

@@ -41,3 +41,12 @@ def keep_recorded_outputs(model: nn.Module, name: str, replacement: nn.Module) -
         maybe_install_capturing_hooks(owner)
     for hook in model.get_submodule(name)._forward_hooks.values():
         replacement.register_forward_hook(hook)
+
+
+def keep_recording_outputs(model: nn.Module) -> None:
+    """transformers looks up by a model's class which outputs to collect, and `fully_shard` changes that."""
+    from transformers import PreTrainedModel
+    from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+    if isinstance(model, PreTrainedModel):
+        _CAN_RECORD_REGISTRY[model] = model._can_record_outputs

@@ -82,6 +82,13 @@ class SplitPlan:
         self.feed_forwards: dict[nn.Module, int] = {}
         self.towers: list[nn.Module] = []
         self.staged_tower: StagedTowerAdapter | None = None
+        # What `fully_shard` gathers on its own. None leaves that to the model's anatomy.
+        self.fsdp_units: list[nn.Module] | None = None
+        # Modules that some calls skip, with all their parts.
+        self.conditional: list[nn.Module] = []
+        # By module: those around it that read its weights without calling it, the outermost first.
+        self.readers: dict[nn.Module, list[nn.Module]] = {}
+        self.loss = "causal"
 
         # From each step's `check`, for any step's `apply`.
         self.uses: Uses = {}
@@ -89,6 +96,7 @@ class SplitPlan:
         self.dealt_experts: dict[nn.Module, ExpertReplicas] = {}
         # Blocks in which the tp ranks compute different parts, each with the linear that sums them, if any.
         self.tp_regions: dict[nn.Module, nn.Module | None] = {}
+        self.tp_region_starts: dict[nn.Module, list[nn.Module]] = {}
         # For the decoder's inputs that join the hidden states between the layers.
         self.cut_decoder_inputs: Forward | None = None
 

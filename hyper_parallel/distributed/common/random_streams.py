@@ -38,13 +38,24 @@ class RandomStreams:
         self._attached: set[nn.Module] = set()
         self._has_drawn = False
 
-    def attach(self, module: nn.Module, axes: Sequence[str] = (), until: nn.Module | None = None) -> None:
-        """`module` is split over `axes`, up to its part `until`. Parts are attached before their owners."""
+    def attach(
+        self,
+        module: nn.Module,
+        axes: Sequence[str] = (),
+        until: nn.Module | None = None,
+        since: Sequence[nn.Module] = (),
+    ) -> None:
+        """`module` is split over `axes`, from the first of its parts `since` up to its part `until`.
+
+        Parts are attached before their owners.
+        """
         if module not in self._attached:
             self._attached.add(module)
             switches = [part for part in module.modules() if part in self._attached]
-            region = _Region(self, len(self._attached), axes, switches)
+            region = _Region(self, len(self._attached), axes, switches, bool(since))
             wrap_forward(module, region.run)
+            for part in since:
+                part.register_forward_pre_hook(region.begin)
             if until is not None:
                 until.register_forward_pre_hook(region.end)
 
@@ -95,22 +106,35 @@ class _Region:
     """`switches` are the modules in it whose training mode may turn noise on."""
 
     def __init__(
-        self, streams: RandomStreams, number: int, axes: Sequence[str], switches: list[nn.Module]
+        self,
+        streams: RandomStreams,
+        number: int,
+        axes: Sequence[str],
+        switches: list[nn.Module],
+        begins_later: bool,
     ) -> None:
         self._streams, self._number, self._axes, self._switches = streams, number, axes, switches
         self._leave: Callable[[], None] | None = None
+        self._begins_later, self._is_due = begins_later, False
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not any(module.training for module in self._switches):
             return forward(*args, **kwargs)
         with self._streams.shared():
-            self._leave = self._streams.branch(self._number, self._axes)
+            self._is_due = True
+            if not self._begins_later:
+                self.begin()
             try:
                 return forward(*args, **kwargs)
             finally:
                 self.end()
 
+    def begin(self, *_: Any) -> None:
+        if self._is_due:
+            self._is_due, self._leave = False, self._streams.branch(self._number, self._axes)
+
     def end(self, *_: Any) -> None:
+        self._is_due = False
         if leave := self._leave:
             self._leave = None
             leave()

@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.distributed.common.anatomy import Anatomy
+from hyper_parallel.distributed.common.hooks import keep_recording_outputs
+from hyper_parallel.distributed.data_parallel.skipped_modules import SkippedModules
 from hyper_parallel.distributed.weights.local_view import viewed_parameters
+
+# Private to transformers. With it `generate` calls an encoder, and not the model around it.
+_RUNS_THE_ENCODER = "_maybe_prepare_encoder_kwargs_for_generation"
 
 
 @contextmanager
@@ -59,6 +65,34 @@ def shard_model(
         if next(unit.parameters(), None) is not None:
             # The root too, or after a call without a backward pass its parameters would be other objects.
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+
+
+def shard_units(
+    model: Any,
+    units: Collection[nn.Module],
+    conditional: Collection[nn.Module],
+    mesh: DeviceMesh,
+    dealt: Collection[nn.Module],
+) -> None:
+    """For a model of any structure. Each of `units` is gathered on its own, and the rest with the model."""
+    ignored = {parameter for module in dealt for parameter in module.parameters()}
+    skippable = {part for module in conditional for part in module.modules()}
+    done = {part for module in dealt for part in module.modules()}
+    units = set(units)
+    for unit in (module for module in reversed(list(model.modules())) if module in units or module is model):
+        own = [part for part in unit.modules() if part not in done and list(part.parameters(recurse=False))]
+        apart = [part for part in _of_other_dtypes(unit) if part in own and part not in (unit, *skippable)]
+        if owners := [part for part in own if part in skippable]:
+            (skipped := SkippedModules(owners, mesh)).attach(unit)
+            if unit is model:
+                with suppress(NotImplementedError):  # it embeds no tokens
+                    skipped.join_backward_at(model.get_input_embeddings())
+        for part in (*apart, unit):
+            fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        keep_recording_outputs(unit)
+        done.update(unit.modules())
+    if hasattr(model, _RUNS_THE_ENCODER):
+        register_fsdp_forward_method(model, _RUNS_THE_ENCODER)
 
 
 def _first_list_in(tower: nn.Module) -> Collection[nn.Module]:

@@ -64,20 +64,25 @@ def recognise(block: nn.Module) -> MoeBlock | None:
     routers = [part for part in others if _rows(part) == count][:1]
     gates = [part for part in others if _rows(part) == 1 and part not in routers]
     shared = [part for part in others if not _rows(part)]
-    takes_choices = len(inspect.signature(experts.forward).parameters) == 3
     is_known = len(others) == 1 + len(shared) + len(gates) and len(gates) <= len(shared) <= 1
-    if not (routers and takes_choices and is_known and len(batched) == 1):
+    if not (routers and count_experts(experts) and is_known and len(batched) == 1):
         raise NotImplementedError(f"{kind} is none of the archetypes {', '.join(moe_archetypes())}")
     sharing = "gated" if gates else "added" if shared else "none"
     (archetype,) = (each for each in _ARCHETYPES if each.shared_expert == sharing)
     return MoeBlock(archetype, experts, count, next(iter(shared), None), next(iter(gates), None))
 
 
+def count_experts(module: nn.Module) -> int:
+    """0 unless it holds batched experts, and is called with tokens, choices and their weights."""
+    count = _expert_count(module)
+    return count if count and len(inspect.signature(module.forward).parameters) == 3 else 0
+
+
 def _expert_count(part: nn.Module) -> int:
     """Batched experts have matrices stacked along a first dimension, which all their weights share."""
     weights = list(part.parameters())
     is_batched = any(weight.ndim == 3 for weight in part.parameters(recurse=False))
-    return len(weights[0]) if is_batched and len({len(weight) for weight in weights}) == 1 else 0
+    return len(weights[0]) if is_batched and len({weight.shape[:1] for weight in weights}) == 1 else 0
 
 
 def _rows(part: nn.Module) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Dispatch:
         return (in_order * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
     def _compute(self, experts: nn.Module, forward: Forward, tokens: Tensor, choices: Tensor) -> Tensor:
-        own = [getattr(experts, name) for name, _ in experts.named_parameters()]
+        own = [attrgetter(name)(experts) for name, _ in experts.named_parameters()]
         if not len(
             tokens
         ):  # all ranks must still meet in the backward pass, with a gradient for every weight

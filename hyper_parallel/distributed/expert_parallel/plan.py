@@ -7,6 +7,7 @@ from hyper_parallel.core.cuts import chunk_sizes
 from hyper_parallel.distributed.common.plan import ExpertReplicas
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.expert_parallel.dispatch import Dispatch
+from hyper_parallel.distributed.tensor_parallel.blocks import parameters_at
 from hyper_parallel.distributed.weights.local_view import Use
 from hyper_parallel.distributed.weights.parameters import Uses
 
@@ -28,7 +29,7 @@ class ExpertPlan:
         # over tp, whose ranks send different tokens of the same rows, and the mean over all else.
         use = Use(Shard(0), mesh=mesh, gradient_scale=self._topology.size("tp") / self._ranks)
         self.dealt[experts] = count
-        self.uses |= {(experts, name): use for name, _ in experts.named_parameters()}
+        self.uses |= dict.fromkeys(parameters_at(experts, ""), use)
 
     def attach(self) -> None:
         has_copies = self._topology.size("tp") > 1 and not self._sp

@@ -43,7 +43,7 @@ class DistributeWeights(Step):
     """Cuts each parameter as the axes have planned, and moves it to the rank's device."""
 
     def apply(self, plan: SplitPlan) -> None:
-        distribute_state(plan.model, plan.tp_mesh, plan.uses, plan.topology.device)
+        distribute_state(plan.model, plan.tp_mesh, plan.uses, plan.topology.device, plan.readers)
 
 
 class SeedRandomStreams(Step):
@@ -57,7 +57,8 @@ class SeedRandomStreams(Step):
             if module in plan.towers:
                 plan.streams.attach(module, ("cp", "tp"))
             elif module in plan.tp_regions and not isinstance(module, nn.Linear):
-                plan.streams.attach(module, ("tp",), until=plan.tp_regions[module])
+                since = plan.tp_region_starts.get(module, ())
+                plan.streams.attach(module, ("tp",), until=plan.tp_regions[module], since=since)
             elif is_noisy(module) or module in may_draw:
                 plan.streams.attach(module)
 

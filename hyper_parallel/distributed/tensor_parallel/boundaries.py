@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -24,6 +25,7 @@ from hyper_parallel.distributed.common.wrapping import (
     as_keywords,
     wrap_forward,
 )
+from hyper_parallel.distributed.tensor_parallel.linears import is_conv1d
 
 _WRITTEN_ENTRY, _WRITTEN_SUM = "_hyper_parallel_entry", "_hyper_parallel_sum"
 
@@ -101,7 +103,8 @@ class SumRows:
         self._has_run = True
         self._bias[:] = [linear.bias]
         if linear.bias is not None:
-            vars(linear)["bias"] = None  # the local view, which ends with this call
+            # The local view, which ends with this call. Conv1D can't do without a bias.
+            vars(linear)["bias"] = torch.zeros_like(linear.bias) if is_conv1d(linear) else None
         if self.cuts_input:
             sizes = chunk_sizes(linear.in_features, self.mesh.size())
             return (own_shard(args[0], -1, sizes, self.mesh.get_group()),)
@@ -159,6 +162,8 @@ class JoinAttentionWeights:
         output = forward(*args, **kwargs)
         is_asked = kwargs.get("output_attentions", getattr(config, "output_attentions", False))
         if not is_asked or not isinstance(output, tuple) or getattr(output[-1], "ndim", 0) != 4:
+            return output
+        if output[-1].shape[1] != max(self.heads[self.mesh.get_local_rank()], 1):  # a part has joined them
             return output
         own = output[-1][:, : self.heads[self.mesh.get_local_rank()]]
         return *output[:-1], join_shards(own, 1, self.heads, self.mesh.get_group())

@@ -24,7 +24,21 @@ from hyper_parallel.distributed.tensor_parallel.boundaries import (
     SumRows,
 )
 from hyper_parallel.distributed.tensor_parallel.heads import deal_heads
+from hyper_parallel.distributed.tensor_parallel.linears import (
+    input_width,
+    is_conv1d,
+    is_linear,
+    output_dim,
+    output_width,
+)
 from hyper_parallel.distributed.tensor_parallel.regions import Region
+from hyper_parallel.distributed.tensor_parallel.slice_boundaries import (
+    AcrossHeads,
+    EnterLinears,
+    ExchangeRows,
+    SliceHeadInputs,
+)
+from hyper_parallel.distributed.tensor_parallel.slices import Ranges, SlicedParts, Slices, linear_of
 from hyper_parallel.distributed.tensor_parallel.validation import validate_regions
 from hyper_parallel.distributed.weights.local_view import Use
 from hyper_parallel.distributed.weights.parameters import SHARED_WORK, WHOLE, Uses, split_use
@@ -37,11 +51,14 @@ class TensorParallelPlan:
         self._mesh, self._sp = mesh, sp
         self.joins: dict[nn.Module, JoinVocabulary] = {}
         self.sums: dict[nn.Module, nn.Linear] = {}
+        # For blocks whose split part begins later than their call: the linears at which it does.
+        self.starts: dict[nn.Module, list[nn.Module]] = {}
         self.look_ups: list[nn.Embedding] = []
         self._rank = mesh.get_local_rank()
         self.uses: Uses = {}
         self._edits: list[Callable[[], None]] = []
         self._regions: list[Region] = []
+        self._beyond_rules: str | None = None
 
     def split_heads(self, block: nn.Module, parts: HeadedBlock) -> None:
         shares = deal_heads(parts.query_heads, parts.key_heads, self._mesh.size())
@@ -84,6 +101,56 @@ class TensorParallelPlan:
         self._begin_block(block, parts.shared, by_tokens=self._sp)
         self._declare(block, to_output, by_values=is_fused)
 
+    def split_sliced(self, block: nn.Module, parts: SlicedParts) -> None:
+        """Its edges are at its linears, so the rest of the block may compute on whole tensors."""
+        self._use_plain_style("sliced")
+        slices = Slices(block, parts, self._mesh.size())
+        own = slices.shares[self._rank]
+        for part in parts.rows:
+            rows = [slices.rows(part, share) for share in slices.shares]
+            if part in parts.across:
+                self.share_work(norm := part_of(block, part, nn.Module))
+                self._edits.append(partial(AcrossHeads(self._mesh, rows, slices.length(part)).attach, norm))
+            else:
+                self._slice_rows(slices, part, rows, {kind for kind, _ in parts.rows[part]} == {"key"})
+        for part in parts.shared:
+            for place in parameters_at(block, part):
+                self._use(*place, SHARED_WORK)
+        for name, linear in zip(parts.inputs, slices.inputs, strict=True):
+            if (linear, "weight") not in self.uses:
+                raise ValueError(f"{name} has no role; list it under rows or shared")
+        output: Any = slices.output
+        columns = [(range(0),) if share.idle else slices.columns(share) for share in slices.shares]
+        use = split_use(1 - output_dim(output, "weight"), input_width(output), columns, self._rank)
+        self._end_block(block, output, use, own.idle)
+        self.starts[block] = slices.inputs
+        self._edits.append(partial(EnterLinears(self._mesh).attach, slices.inputs, output))
+        self._edits += [partial(setattr, *place, value) for place, value in slices.settings(own).items()]
+        if parts.head_inputs:
+            boundary = SliceHeadInputs(self._mesh, parts.head_inputs, slices.queries, own.queries)
+            self._edits.append(partial(boundary.attach, block))
+        if parts.heads:
+            joining = JoinAttentionWeights(
+                self._mesh, [len(each.queries) * (not each.idle) for each in slices.shares]
+            )
+            # transformers records the weights where they are made, which may be a part of the block.
+            for owner in dict.fromkeys([parts.inputs[0].rpartition(".")[0], ""]):
+                self._edits.append(partial(joining.attach, block.get_submodule(owner)))
+
+    def split_columns(self, module: nn.Module) -> None:
+        """A linear or an embedding by its output features, which come out whole."""
+        self._use_plain_style("columns")
+        width = output_width(module if isinstance(module, nn.Embedding) else linear_of(module, ""))
+        self._shard_outputs(module)
+        self._join(module, width)
+
+    def share_with_the_head(self, model: nn.Module, head: nn.Module) -> None:
+        """Some models keep the head's bias on its parent too."""
+        for owner in model.modules():
+            for name, weight in owner.named_parameters(recurse=False):
+                if weight is head.bias and head in owner.children():
+                    self.uses.setdefault((owner, name), Use(Shard(0)))
+
     def split_as_laid_out(self, block: nn.Module, dims: dict[str, int | None]) -> None:
         """`dims` has the dimension that is cut of each parameter, or None where all ranks use all of it."""
         parameters = dict(block.named_parameters())
@@ -121,7 +188,8 @@ class TensorParallelPlan:
             raise NotImplementedError(
                 "an embedding with max_norm, scale_grad_by_freq or sparse can't be split"
             )
-        self._use_all(embedding, Use(Shard(0)))
+        for owner, name in parameters_at(embedding, ""):  # it may have a norm for the rows that it finds
+            self._use(owner, name, Use(Shard(0)) if owner is embedding else SHARED_WORK)
         rows = chunk_ranges(embedding.num_embeddings, self._mesh.size())[self._rank]
         self._edits.append(partial(LookUpOwnRows(self._mesh, rows).attach, embedding))
         self.look_ups.append(embedding)
@@ -144,6 +212,8 @@ class TensorParallelPlan:
 
     def validate(self, model: nn.Module) -> None:
         """Runs each split module under the layout rules. Takes the unsplit model."""
+        if self._beyond_rules:
+            raise NotImplementedError(f"validate can't follow the style {self._beyond_rules}")
         validate_regions(model, self._regions, self._mesh)
 
     def attach(self) -> None:
@@ -154,6 +224,34 @@ class TensorParallelPlan:
     @property
     def _between_blocks(self) -> Use:
         return SHARED_WORK if self._sp else WHOLE
+
+    def _use_plain_style(self, style: str) -> None:
+        """For those that know neither sp nor the layout rules."""
+        if self._sp:
+            raise NotImplementedError(f"sp can't cut the sequence around the style {style}")
+        self._beyond_rules = style
+
+    def _slice_rows(self, slices: Slices, part: str, rows: list[Ranges], is_small: bool) -> None:
+        cuts = list(slices.cuts(part))
+        uses = [split_use(cut.dim, cut.length, rows, self._rank) for cut in cuts]
+        module, length = cuts[0].owner, slices.length(part)
+        # Rather than stay whole on every rank, a large linear is cut evenly and its products are exchanged.
+        if is_linear(module) and not is_small and any(use.ranges for use in uses):
+            self._shard_outputs(module)
+            exchange = ExchangeRows(self._mesh, chunk_sizes(length, self._mesh.size()), rows[self._rank])
+            self._edits.append(partial(exchange.attach, module))
+            return
+        for cut, use in zip(cuts, uses, strict=True):
+            self._use(cut.owner, cut.name, use)
+        if is_conv1d(module):
+            self._edits.append(partial(setattr, module, "nf", sum(map(len, rows[self._rank]))))
+
+    def _shard_outputs(self, module: nn.Module) -> None:
+        for owner, name in parameters_at(module, ""):
+            self._use(owner, name, Use(Shard(output_dim(owner, name))))
+        if is_conv1d(module):
+            own = chunk_sizes(output_width(module), self._mesh.size())[self._rank]
+            self._edits.append(partial(setattr, module, "nf", own))
 
     def _declare(
         self,

@@ -20,6 +20,7 @@ class TensorParallel(Step):
         plan.uses = tensors.uses | plan.uses  # dealt experts stay as ep has placed them
         plan.tp_regions |= dict.fromkeys(tensors.joins)
         plan.tp_regions |= tensors.sums
+        plan.tp_region_starts |= tensors.starts
 
     def apply(self, plan: SplitPlan) -> None:
         if self.tensors:

@@ -1,11 +1,12 @@
 """Checks a step's batches on all ranks together, so that a bad one raises everywhere before any gradient."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.agreement import Claim, agree
 from hyper_parallel.distributed.common.input_checks import (
@@ -19,6 +20,7 @@ from hyper_parallel.distributed.common.state import ParallelState
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard, float_inputs
+from hyper_parallel.distributed.training.own_loss import OwnLoss
 from hyper_parallel.distributed.training.split_logits import has_the_usual_loss
 from hyper_parallel.distributed.training.split_loss import targets_of
 
@@ -55,6 +57,8 @@ def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[st
         raise ValueError(f"it is a {type(batch).__name__}, not a dict of the model's arguments")
     call = {"use_cache": False, **batch, "return_dict": True}
     call |= {name: each.to(state.topology.device) for name, each in call.items() if isinstance(each, Tensor)}
+    if own := state.get(OwnLoss):
+        return _call_with_own_loss(model, state, call, own)
     if call.get("labels") is None:
         call["labels"] = call.get("shift_labels")
     tokens = tokens_of(call)
@@ -80,6 +84,23 @@ def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[st
         raise ValueError(f"the labels have shape {tuple(targets.shape)}, but the logits will have {shape}")
     require_classes(targets, vocab_size, ignored)
     return call, int((targets != ignored).sum())
+
+
+def _call_with_own_loss(
+    model: Any, state: ParallelState, call: dict[str, Any], own: OwnLoss
+) -> tuple[dict[str, Any], int]:
+    """Its labels may be of rows, or of another sequence than the input."""
+    if not isinstance(labels := call.get("labels"), Tensor) or "shift_labels" in call:
+        raise ValueError(
+            f"the loss of {type(model).__name__} needs the tensor labels, and takes no shift_labels"
+        )
+    if "use_cache" not in inspect.signature(model.forward).parameters:
+        del call["use_cache"]
+    if isinstance(head := model.get_output_embeddings(), nn.Linear) and not labels.is_floating_point():
+        require_classes(labels, head.out_features)
+    if stage := state.get(Stage):
+        stage.check(call)
+    return call, own.count(labels)
 
 
 def _logits_in_a_row(call: Mapping[str, Any]) -> int:

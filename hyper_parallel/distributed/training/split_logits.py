@@ -26,11 +26,17 @@ class SplitLogits:
     """`join` is what makes the head's logits whole, where tp splits it."""
 
     def __init__(
-        self, model: nn.Module, head: nn.Linear, topology: Topology, join: JoinVocabulary | None
+        self,
+        model: nn.Module,
+        head: nn.Linear,
+        topology: Topology,
+        join: JoinVocabulary | None,
+        *,
+        stay_whole: bool = False,
     ) -> None:
         self._model, self._head, self._topology, self._join = model, head, topology, join
-        self._dims = {"cp": 1} if topology.size("cp") > 1 else {}
-        if join and topology.size("tp") > 1:
+        self._dims = {"cp": 1} if topology.size("cp") > 1 and not stay_whole else {}
+        if join and topology.size("tp") > 1 and not stay_whole:
             self._dims["tp"] = 2
         self._mesh = topology.mesh[tuple(self._dims)] if self._dims else None
         self._is_on = False

@@ -18,6 +18,7 @@ from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
 from hyper_parallel.distributed.training.batch_checks import agreed_calls
+from hyper_parallel.distributed.training.own_loss import OwnLoss
 from hyper_parallel.distributed.training.split_logits import SplitLogits, has_the_usual_loss
 from hyper_parallel.distributed.weights.local_view import summing_small_gradients_at_the_end
 
@@ -40,13 +41,14 @@ def train_step(
     the returned loss is not.
     """
     state = state_of(model)
-    if state is None or not hasattr(model, "prepare_inputs_for_generation"):
+    own_loss = state.get(OwnLoss) if state else None
+    if state is None or not (own_loss or hasattr(model, "prepare_inputs_for_generation")):
         raise ValueError(f"model={type(model).__name__} is no language model that parallelize has returned")
     if schedule not in SCHEDULES:
         raise ValueError(f"schedule={schedule!r} is not one of {', '.join(SCHEDULES)}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing={label_smoothing!r} is not between 0 and 1")
-    if label_smoothing and not has_the_usual_loss(model):
+    if label_smoothing and (own_loss or not has_the_usual_loss(model)):
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise ValueError(f"scaler={scaler!r} is no torch.amp.GradScaler")
@@ -61,6 +63,7 @@ def train_step(
         torch.enable_grad(),
         exchanging_directly(),
         split_logits.kept(label_smoothing) if split_logits else nullcontext(),
+        own_loss.weighted() if own_loss else nullcontext(),
         state.require(CallGuard).already_checked(),
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),

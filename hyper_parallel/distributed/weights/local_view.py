@@ -1,7 +1,7 @@
 """While its module runs, each DTensor parameter shows as a plain local tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -65,12 +65,17 @@ class LocalView:
         self.summed_later: set[str] = set()
         self._sum_hooks: dict[str, RemovableHandle] = {}
 
-    def attach(self, module: nn.Module, reader: nn.Module) -> None:
-        """The weights show while `reader` runs: the module, or one that reads them without a call."""
-        vars(module)[_ATTRIBUTE], self._reader = self, reader
+    def attach(self, module: nn.Module, readers: Sequence[nn.Module]) -> None:
+        """The weights show while one of `readers` runs: the module or those around it, outermost first."""
+        vars(module)[_ATTRIBUTE], self._readers = self, readers
+        self._shown_at: int | None = None
         self._hooks = [
-            reader.register_forward_pre_hook(partial(self._show, module), prepend=True),
-            reader.register_forward_hook(partial(self._hide, module), always_call=True),
+            hook
+            for depth, reader in enumerate(readers)
+            for hook in (
+                reader.register_forward_pre_hook(partial(self._enter, module, depth), prepend=True),
+                reader.register_forward_hook(partial(self._leave, module, depth), always_call=True),
+            )
         ]
 
     @contextmanager
@@ -83,9 +88,19 @@ class LocalView:
             yield
         finally:
             self._hide(module)
-            self.attach(module, self._reader)
+            self.attach(module, self._readers)
 
-    def _show(self, module: nn.Module, *_: Any) -> None:
+    def _enter(self, module: nn.Module, depth: int, *_: Any) -> None:
+        if self._shown_at is None or depth <= self._shown_at:
+            self._shown_at = depth
+            self._show(module)
+
+    def _leave(self, module: nn.Module, depth: int, *_: Any) -> None:
+        if depth == self._shown_at:
+            self._shown_at = None
+            self._hide(module)
+
+    def _show(self, module: nn.Module) -> None:
         self._hide(module)  # an interrupted call skips its hooks
         parameters = {name: getattr(module, name) for name in self.uses}
         for name, use in self.uses.items():
@@ -101,7 +116,7 @@ class LocalView:
             shown[name] = empty.reshape_as(shown[name]).to(shown[name])
         vars(module).update(shown)
 
-    def _hide(self, module: nn.Module, *_: Any) -> None:
+    def _hide(self, module: nn.Module) -> None:
         for name in self.uses:
             vars(module).pop(name, None)
 

@@ -49,7 +49,13 @@ def check_ties(model: nn.Module, uses: Uses) -> None:
                 )
 
 
-def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, device: torch.device) -> None:
+def distribute_state(
+    model: nn.Module,
+    mesh: DeviceMesh | None,
+    uses: Uses,
+    device: torch.device,
+    readers: Mapping[nn.Module, list[nn.Module]],
+) -> None:
     """Keeps each rank's part of every parameter, and ties. Without a mesh, a parameter stays plain."""
     # By id, so that each whole tensor is freed as soon as it is cut.
     distributed: dict[int, nn.Parameter] = {}
@@ -62,7 +68,7 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, devi
             distributed[original] = nn.Parameter(part, requires_grad=whole.requires_grad)
         setattr(module, name, distributed[original])
     # transformers hands a 1-D convolution's weights to a kernel, and never calls the module.
-    readers: dict[nn.Module, nn.Module] = {
+    parents: dict[nn.Module, nn.Module] = {
         part: owner for owner in model.modules() for part in owner.children() if isinstance(part, nn.Conv1d)
     }
     for module in model.modules():
@@ -71,7 +77,7 @@ def distribute_state(model: nn.Module, mesh: DeviceMesh | None, uses: Uses, devi
             for name, parameter in module.named_parameters(recurse=False)
             if isinstance(parameter, DTensor)
         }:
-            LocalView(own).attach(module, readers.get(module, module))
+            LocalView(own).attach(module, readers.get(module) or [parents.get(module, module)])
     _place_buffers(model, device)
 
 

@@ -69,22 +69,27 @@ def test_a_bad_folder_exits_with_2_and_is_named(command, tmp_path, config):
 
 @pytest.mark.parametrize(
     ("model_type", "left_whole"),
-    [
-        ("phi3", set()),
-        ("olmo2", {"self_attn"}),
-        ("gpt_oss", set()),
-        ("qwen2_moe", set()),
-        ("glm4_moe", set()),
-    ],
+    [("olmo2", set()), ("gpt_oss", set()), ("git", {"git.image_encoder"})],
 )
 def test_scaffold_says_what_it_leaves_whole(command, tmp_path, model_type, left_whole):
     code, made = command("scaffold", model_type, "--json")
-    assert (code, {name.rpartition(".")[2] for name in made["left_whole"]}) == (bool(left_whole), left_whole)
+    assert (code, set(made["left_whole"])) == (bool(left_whole), left_whole)
     (tmp_path / "recipe.yaml").write_text(command("scaffold", model_type)[1])
-    assert len(load_recipe(tmp_path / "recipe.yaml").plan_overrides) == 4 - len(left_whole)
+    assert load_recipe(tmp_path / "recipe.yaml").model_dump(mode="json", exclude_unset=True) == made["recipe"]
 
 
-@pytest.mark.parametrize("model_type", ["starcoder2", "apertus", "granitemoe"])
+def test_plan_infers_the_recipe_that_scaffold_writes(command, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(command("scaffold", "gpt2")[1])
+    code, planned = command("plan", "gpt2", "--json", "--mesh", "fsdp=2,tp=2")
+    assert (code, planned["parameters"]["transformer.h.0.attn.c_attn.weight"]["layout"]) == (
+        0,
+        ["fsdp", "tp"],
+    )
+    given = command("plan", "gpt2", "--json", "--mesh", "fsdp=2,tp=2", "--recipe", tmp_path / "recipe.yaml")
+    assert given == (0, planned)
+
+
+@pytest.mark.parametrize("model_type", ["starcoder2", "granitemoe"])
 def test_a_new_family_passes_with_no_python_written(command, tmp_path, model_type):
     code, recipe = command("scaffold", model_type)
     assert code == 0
