@@ -20,6 +20,7 @@ _ROWS = 4
 # The unmasked batch is long enough to hold every token of a small vocabulary.
 _LENGTHS = {
     "unmasked": 28,
+    "shorter unmasked": 16,
     "left-padded": 12,
     "right-padded": 16,
     "packed": 20,
@@ -81,7 +82,9 @@ def batch_names(subject: Subject) -> list[str]:
     if subject.family.batch_builder:
         return list(_USERS_BATCHES)
     names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
-    return [name for name in names if is_asked(subject, name)] + ["mixed images"] * subject.trains_on_images
+    if (asked := [name for name in names if is_asked(subject, name)]) != names:
+        asked.insert(asked.index("unmasked") + 1, "shorter unmasked")  # so that there are some to accumulate
+    return asked + ["mixed images"] * subject.trains_on_images
 
 
 def is_asked(subject: Subject, batch: str) -> bool:
@@ -166,7 +169,7 @@ def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) 
     length = 1 if name == "one-token prompts" else _LENGTHS[name] + subject.variant.odd_lengths
     ids = _token_ids(config, (_ROWS, length), generator)
     positions = torch.arange(length).expand(_ROWS, -1)
-    if name in ("unmasked", "one-token prompts", "prompt-masked", "partly unlabelled"):
+    if name in ("unmasked", "shorter unmasked", "one-token prompts", "prompt-masked", "partly unlabelled"):
         return {"input_ids": ids}
     if name == "far":
         limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf

@@ -36,7 +36,7 @@ class Result:
         if outcome.finding is None or not names:
             return outcome
         needs = f"it shows only with {' or '.join(names)}; " if self.features else ""
-        line = f"{needs}a port that doesn't offer that declares declines={json.dumps(names)}"
+        line = f"{needs}if the port isn't meant to support that, declare declines={json.dumps(names)}"
         return replace(outcome, finding=outcome.finding.with_line(line))
 
     @property

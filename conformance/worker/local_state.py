@@ -73,9 +73,17 @@ def local_tensors(built: on_rank.Built | None = None) -> dict[str, LocalTensor]:
 
 
 def take_gradients() -> dict[str, Tensor | None]:
-    """Laid out like the weights, with pending sums done. Clears `.grad`, but not what an engine keeps."""
+    """Clears `.grad`, but not what an engine keeps."""
+    gradients = read_gradients()
+    for parameter in on_rank.built().model.parameters():
+        parameter.grad = None
+    return gradients
+
+
+def read_gradients() -> dict[str, Tensor | None]:
+    """Laid out like the weights, with pending sums done."""
     built = on_rank.built()
-    factors, model = built.port.rescaled_weights(built.model), at_rest(built.model)
+    factors = built.port.rescaled_weights(at_rest(built.model))
     weights, found = _read(built, "weights"), _read(built, "gradients")
     for name in found.keys() - weights.keys():
         raise malformed("gradients", f"the port gives a gradient for {name}, but no weight of that name")
@@ -88,8 +96,6 @@ def take_gradients() -> dict[str, Tensor | None]:
             shapes = f"{tuple(gradient.shape)}, and the weight {tuple(weights[name].shape)}"
             raise malformed("gradients", f"the port's gradient for {name} has shape {shapes}")
         gradients[name] = _local_part(gradient, weights[name]) * factors.get(name, 1)
-    for parameter in model.parameters():
-        parameter.grad = None
     return gradients
 
 

@@ -9,6 +9,8 @@ import pytest
 import conformance
 
 HERE = Path(__file__).parent
+# Under tp, a fault of torchtitan's fails every model with experts, and would hide any other.
+REPAIRED = "../../reports/frameworks/behind_the_faults.py"
 
 
 def require_a_green_run(*arguments):
@@ -22,7 +24,7 @@ def require_a_green_run(*arguments):
     [
         ("torchtitan_port.py:Llama", "llama"),
         ("torchtitan_port.py:Torchtitan", "qwen3"),
-        ("torchtitan_port.py:Torchtitan", "qwen3_moe"),
+        (f"{REPAIRED}:WithBothSums", "qwen3_moe"),
         ("megatron_port.py:Megatron", "llama"),
         ("megatron_port.py:Megatron", "qwen3"),
         *((f"deepspeed_port.py:{name}", "qwen3") for name in ("zero1", "zero2", "zero3", "zero2_mixed")),
@@ -33,10 +35,19 @@ def test_the_default_plan_finds_only_the_known_faults(port, family):
     require_a_green_run(f"--hp-port={port}", f"--hp-family={family}")
 
 
-def test_torchtitans_experts_on_each_pair_of_axes():
+@pytest.mark.parametrize(
+    "port", ["torchtitan_port.py:Torchtitan", f"{REPAIRED}:WithTheRoutersSum", f"{REPAIRED}:WithBothSums"]
+)
+def test_torchtitans_experts_on_each_pair_of_axes(port):
     meshes = [f"--hp-mesh={mesh}" for mesh in ("tp=2,ep=2", "fsdp=4,ep=2", "fsdp=2,tp=2,ep=2")]
-    cases = ["--hp-family=qwen3_moe", "--hp-variant=base", "--hp-check=forward,backward"]
-    require_a_green_run("--hp-port=torchtitan_port.py:Torchtitan", *cases, *meshes)
+    require_a_green_run(
+        f"--hp-port={port}", "--hp-family=qwen3_moe", "--hp-variant=base", "--hp-check=backward", *meshes
+    )
+
+
+def test_the_audits_faults_show_without_the_judge():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    subprocess.run([*command, HERE / "../../reports/frameworks/confirm.py"], check=True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torchtitan import config, distributed
 from torchtitan.models import llama3, moe, qwen3
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import revert_weight_conversion as as_saved
 
 from conformance import Port, axis_sizes
 
@@ -35,7 +35,7 @@ class Torchtitan(Port):
         training = config.Training(mixed_precision_param="bfloat16" if self.mixed_precision else "float32")
         model = spec.parallelize_fn(spec.model_cls(args), self.dims, config.JobConfig(training=training))
         torch.no_grad()(model.init_weights)()
-        weights = spec.state_dict_adapter(args, None).from_hf(revert_weight_conversion(hf, hf.state_dict()))
+        weights = spec.state_dict_adapter(args, None).from_hf(as_saved(type(hf)(hf.config), hf.state_dict()))
         set_model_state_dict(model, weights, options=StateDictOptions(full_state_dict=True, strict=False))
         return model
 

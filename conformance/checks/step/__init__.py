@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from conformance.checks.forward import without_gradients
-from conformance.checks.step import added_gradients, clipping, drift, training
+from conformance.checks.step import added_gradients, clipping, drift, master_weights, own_gradients, training
 from conformance.checks.step.schedules import Schedule, schedule_for, train
 from conformance.checks.step.training import NORM
 from conformance.compare.verdicts import compare_output, misfits, update_failure
@@ -36,7 +37,10 @@ def run(trial: Trial, *, resume: bool = False) -> None:
     if holdings.added and trial.hides_its_state:
         if resume:
             raise Skip("the port's optimizer moves weights that the reference lacks")
-        trial.notes.append("the port's optimizer moves added weights, so only their replicas were compared")
+        trial.notes.append(
+            "the port's optimizer moves added weights, so its steps were held to its own gradients"
+        )
+        own_gradients.judge(trial, holdings)
     elif schedule := _schedule(trial, holdings):
         if steps_itself:
             trial.case = replace(trial.case, optimizer=schedule.settings)
@@ -84,7 +88,8 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
     hidden = {NORM.format(1), NORM.format(2)}.difference(*(each.outputs for each in results))
     outputs = [(shard, name) for shard, name in expected.tensors if shard is not None and name not in hidden]
     updates = {name: tensor for (shard, name), tensor in expected.tensors.items() if shard is None}
-    wrong = misfits([each.updates for each in results], holdings.pieces, updates, "updates")
+    moved = [each.updates for each in results]
+    wrong = misfits(moved, holdings.pieces, updates, "updates")
     try:
         compare_outputs(key for key in outputs if key[1] == NORM.format(1))
     except Failure as failure:
@@ -92,20 +97,11 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
         raise clipping.explained(trial, holdings, schedule, failure) from None
     if wrong:
         worst = with_port_name(update_failure(wrong, len(updates), during), holdings)
-        if trial.case.subject.has_master_weights and _is_left_rounded(worst.finding.where, holdings, results):
-            worst.with_line("it holds only bfloat16 numbers: its master weight is rounded, or there is none")
-        # By the second step, one wrong weight has made all the others' gradients wrong.
-        if schedule.steps[1:] and not resume:
-            _judge_gradients(trial, holdings, schedule)
-            trial.build_port()
-            _judge_steps(trial, holdings, replace(schedule, steps=schedule.steps[:1]), resume)
-            if "optimizer_step" in trial.hooks:
-                clipped = "clipping, " if schedule.settings.max_norm else ""
-                worst.with_line(
-                    f"the first step is right; the second needs {clipped}momentum and cleared gradients"
-                )
-        raise worst
+        raise worst if resume else _explained_update(trial, holdings, schedule, moved, worst)
     compare_outputs(key for key in outputs if key[1] == NORM.format(2))
+    if trial.case.subject.has_master_weights:
+        trial.relies_on_most(updates.values())
+        master_weights.require_fresh_copies(trial, holdings, moved, schedule.first_batch)
     try:
         compare_outputs(outputs)
     except Failure as failure:
@@ -113,16 +109,27 @@ def _judge_steps(trial: Trial, holdings: Holdings, schedule: Schedule, resume: b
         observe = partial(training.on_reference, trial.case.subject, trial.case.mesh.data_shards, schedule)
         replay = replace(replay_of(trial, afterwards, failure), catch_up=observe)
         raise locate_forward(trial, replay, failure) from None
-    if trial.case.subject.has_master_weights:
-        trial.relies_on_most(updates.values())
     return {name for each in results for name in each.changed_buffers}
 
 
-def _is_left_rounded(name: str, holdings: Holdings, results: list[training.Steps]) -> bool:
-    piece = holdings.pieces[name][0]
-    update = piece.of_local(results[piece.rank].updates[piece.local_name])
-    moved = update + piece.of_reference(holdings.reference.get_parameter(name).detach())
-    return bool(update.any()) and moved.equal(moved.bfloat16().double())
+def _explained_update(
+    trial: Trial, holdings: Holdings, schedule: Schedule, updates: list[dict[str, Tensor]], failure: Failure
+) -> Failure:
+    """By the second step, one wrong weight has made all others wrong. So the first is tried alone."""
+    if trial.case.subject.has_master_weights and master_weights.is_left_rounded(
+        failure.finding.where, holdings, updates
+    ):
+        failure.with_line("it holds only bfloat16 numbers: its master weight is rounded, or there is none")
+    if schedule.steps[1:]:
+        _judge_gradients(trial, holdings, schedule)
+        trial.build_port()
+        _judge_steps(trial, holdings, replace(schedule, steps=schedule.steps[:1]), resume=False)
+        if "optimizer_step" in trial.hooks:
+            clipped = "clipping, " if schedule.settings.max_norm else ""
+            failure.with_line(
+                f"the first step is right; the second needs {clipped}momentum and cleared gradients"
+            )
+    return failure
 
 
 def _expect(trial: Trial, holdings: Holdings, schedule: Schedule) -> Expectations[Key]:

@@ -41,11 +41,7 @@ def judge(trial: Trial, holdings: Holdings) -> None:
     losses, by_rank, norms = zip(*trial.fetch(_first_step, holdings.added, clips), strict=True)
     added = _each_once(holdings, by_rank)
     idle = [name for name in holdings.added if not any(key[0] == name for key in added)]
-    whole = [
-        assemble(by_rank, holdings.pieces[name], each)[0]
-        for name, each in holdings.reference.named_parameters()
-    ]
-    norm = torch.nn.utils.get_total_norm([each.double() for each in (*added.values(), *whole)])
+    norm = total_norm(holdings, by_rank)
     if not norm:
         message = (
             f"no weight gets a gradient, not even {idle[0]}: the loss is cut off from all that is trainable"
@@ -59,6 +55,17 @@ def judge(trial: Trial, holdings: Holdings) -> None:
             "gradient norm", dict(enumerate(norms)), expected, "gradients with those of the added weights"
         )
     _judge_slope(trial, slopes.Slope(trial, losses, added), added)
+
+
+def total_norm(holdings: Holdings, by_rank: ByRank) -> Tensor:
+    """Of the gradients of the reference's weights and of the added ones, with each element once."""
+    whole = [
+        assemble(by_rank, holdings.pieces[name], each.double())[0]
+        for name, each in holdings.reference.named_parameters()
+    ]
+    return torch.nn.utils.get_total_norm(
+        [each.double() for each in (*_each_once(holdings, by_rank).values(), *whole)]
+    )
 
 
 def _judge_slope(trial: Trial, slope: slopes.Slope, added: Collection[tuple[str, int]]) -> None:

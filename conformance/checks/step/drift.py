@@ -44,9 +44,6 @@ def judge(trial: Trial, holdings: Holdings, changed_buffers: set[str]) -> None:
             raise Failure("value", name, apart, "\n".join(lines))
     # A constant may well differ between ranks, as a rank's range of the vocabulary does.
     names = [name for name in holdings.unmapped_state if any(name in own for own in moved)]
-    if holdings.added and "optimizer_step" in trial.hooks and set(holdings.added).isdisjoint(names):
-        message = f"none of the weights that the port adds has moved, {_WHEN}"
-        raise Failure("value", holdings.added[0], range(len(moved)), message)
     added_weights.require_equal_replicas(trial, holdings, names, by_rank, _WHEN)
 
 

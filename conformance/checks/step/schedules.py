@@ -51,8 +51,7 @@ def schedule_for(
         return float(get_total_norm(gradients.values()))
 
     names = tuple(batch_names(subject))
-    # With a single kind of batch, both steps have that one.
-    first, second = (names[:2], (names * 2)[-2:]) if is_the_ports_own else (names[-2:][:1], names[-1:])
+    first, second = (names[:2], names[-2:]) if is_the_ports_own else (names[-2:-1], names[-1:])
     if not (norm := norm_of(first)):
         return None
     if is_the_ports_own:  # an engine has one threshold for a whole run, so the second loss is raised past it

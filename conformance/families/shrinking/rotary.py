@@ -56,7 +56,8 @@ def _with_scaling_in_reach(values: Values, settings: Values, frequencies: int) -
     context = settings.get(_CONTEXT) or values.get(_CONTEXT)
     if not (context and longest) or context <= _SHORT_CONTEXT:
         return {}
-    if "long_factor" in settings:  # the ratio of the two lengths is the factor
+    # These set in only beyond the context. The ratio of the two lengths is the factor.
+    if "long_factor" in settings or settings.get("llama_4_scaling_beta"):
         settings[_CONTEXT] = _SHORT_CONTEXT
         return {_LONGEST: longest * _SHORT_CONTEXT // context}
     if kind in ("llama3", "yarn") and settings.get("factor") not in (None, 1):

@@ -28,6 +28,10 @@ def locate_forward(trial: Trial, replay: Replay, failure: Failure, *, seeks_slip
     first = failure.finding
     failure = Failure(first.kind, first.where, first.ranks, first.message, told or first.readings)
     module = point and (comparison.trace.callers[point] if point.slot == INPUT else point.module)
+    if point is None and _has_right_pieces(comparison):
+        return failure.with_line(
+            "each rank's piece of the output is right, but they are not in the ranks' order"
+        )
     if point is None or not module:
         return failure
     subject = "its output"
@@ -63,6 +67,15 @@ def locate_backward(trial: Trial, replay: Replay, failure: Failure, right_parame
     if point.slot != INPUT:
         subject = f"the gradient that it gives {_in_both_trees(point.module, comparison)}"
     return _at_module(module, subject, point, comparison, failure)
+
+
+def _has_right_pieces(comparison: Comparison) -> bool:
+    link, pieces = comparison.links.get(output := Point("", 1, 0)), comparison.found.get(output, {}).values()
+    return (
+        link is not None
+        and link.agreement.fit is Fit.AGREES
+        and all(each.numel() < link.value.numel() for each in pieces)
+    )
 
 
 def _outputs_of(module: str, points: Iterable[Point]) -> list[Point]:

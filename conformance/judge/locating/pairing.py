@@ -43,10 +43,12 @@ class View:
 
     @property
     def module(self) -> str:
-        return self.point.module.removeprefix(_OWN)
+        return traced_name(self.point)
 
     def of(self, tensor: Tensor) -> Tensor | None:
         if self.features is not None and tensor.shape[-1:] == self.features.shape:
+            if self.is_fused and (self.features != UNKNOWN).all():  # its parts lie along another dimension
+                return None
             order = self.features.argsort()
             tensor = tensor.index_select(-1, order[self.features[order] != UNKNOWN])
         elif self.is_fused:
@@ -180,6 +182,11 @@ class Pairing:
 def _main_weight(module: nn.Module) -> Tensor | None:
     weight = getattr(module, "weight", None)
     return weight if isinstance(weight, nn.Parameter) and weight.ndim in (1, 2) else None
+
+
+def traced_name(point: Point) -> str:
+    """The reference's name for a module in its place, or else the port's own."""
+    return point.module.removeprefix(_OWN)
 
 
 def names_to_trace(own_modules: frozenset[str] | None = None) -> Names:

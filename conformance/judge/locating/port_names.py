@@ -37,7 +37,7 @@ def place_in_port(holdings: Holdings, name: str) -> str:
         values = holdings.by_rank[piece.rank][piece.local_name].values
         assert values is not None
         ranks[plain_name(piece.local_name) + _box(piece.local_mask.view(values.shape))].append(piece.rank)
-    return some_of([f"{place} on {name_ranks(own)}" for place, own in ranks.items()])
+    return some_of([f"{place} on {name_ranks(own)}" for place, own in ranks.items()], limit=2)
 
 
 def _box(mask: Tensor) -> str:

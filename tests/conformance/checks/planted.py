@@ -22,7 +22,7 @@ CORRECT = {
         "as_users_get_it:LeavesTpAlone",
     ],
     ("llama", "tp=2"): ["foreign_tree:ForeignLlama"],
-    ("llama", "fsdp=2"): ["own_engine:OwnEngine", "own_engine:MasterWeights"],
+    ("llama", "fsdp=2"): ["own_engine:OwnEngine", "own_engine:MasterWeights", "own_engine:WithAnAddedGain"],
     ("phi3", "tp=2"): ["noise:SharedResidualMasks"],
     ("deepseek_v3", "dp=2"): ["adapters:BalancedRouters", "adapters:BalancesInTheForwardPass"],
     ("qwen2_moe", "tp=2"): [
@@ -380,6 +380,9 @@ FAULTY = {
         "own_engine:GathersOnlyOnce": ("step", "embed_tokens"),
         "own_engine:ResumesWithoutItsMomentum": ("checkpoint", ANY_WEIGHT),
         "own_engine:RoundsItsMasterWeights": ("step", ANY_WEIGHT),
+        "own_engine:KeepsAStaleCopyOfOneLayer": ("step", "layers.1.mlp.down_proj"),
+        "own_engine:MovesOnlyTheAddedWeight": ("step", "embed_tokens"),
+        "own_engine:KeepsTheGradientsBesideAnAddedWeight": ("step", "gradients"),
         "own_engine:SumsTheMasterGradients": ("backward", ANY_WEIGHT),
         "own_engine:RoundsTheRotaryTableWithTheWeights": ("precision", "rotary_emb"),
     },

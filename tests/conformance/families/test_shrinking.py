@@ -130,6 +130,11 @@ def test_scaling_that_would_not_show_is_brought_within_reach():
     assert small("llama-3.1-70b").rope_parameters["original_max_position_embeddings"] == 8192
 
 
+def test_query_scaling_beyond_the_original_context_shows():
+    values = {"model_type": "ministral3", "num_hidden_layers": 34}
+    assert change_in_logits(shrink(values), as_fields({"rope_parameters.llama_4_scaling_beta": 0.0})) > 1e-3
+
+
 def test_derived_fields_follow_the_users_own():
     fields = as_fields({"num_hidden_layers": 4, "qk_nope_head_dim": 4})
     config = reference_config(Subject(family("deepseek-v3"), overrides=fields))

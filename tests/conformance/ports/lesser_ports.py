@@ -60,6 +60,12 @@ class SplitsTheVocabulary(ForeignLlama):
     split_logits = None
 
 
+class ReversesTheVocabulary(ForeignLlama):
+    def build(self, model, mesh):
+        model.lm_head.weight.data = model.lm_head.weight.roll(model.config.vocab_size // 2, 0)
+        return super().build(model, mesh)
+
+
 class SplitsTheSequence(ManualTP):
     def call(self, model, **inputs):
         logits = sum_backward(model(**inputs).logits, self.group)
@@ -115,4 +121,8 @@ no_beam_search = declaring(HasNoBeams, declines=["beam_search"])
 no_attention_bias = declaring(DropsTheBiases, declines=["attention_bias"])
 by_sequence = declaring(SplitsTheSequence, split_logits={"tp": "sequence"})
 mixed = declaring(ComputesInBfloat16, mixed_precision=True)
+overwrites_with_one_kind_of_batch = declaring(
+    load_object(port("own_engine:StepsOnTheLastBatchAlone")),
+    declines=["left_padding", "right_padding", "packed_rows"],
+)
 misspelt = declaring(ManualDP, declines=["left_pading"])

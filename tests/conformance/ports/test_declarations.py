@@ -32,7 +32,7 @@ def finding(*arguments, **options):
     ],
 )
 def test_a_finding_says_what_to_decline_and_then_the_port_passes(lacking, name, check, options):
-    assert f'declares declines=["{name}"]' in finding(lacking, check, **options)
+    assert f'declare declines=["{name}"]' in finding(lacking, check, **options)
     (case,) = judge(f"no_{name}", check, **options)
     assert case["declined"] == [name]
     assert f"the port declines these, so they were not judged: {name}" in case["notes"]
@@ -44,7 +44,7 @@ def test_a_port_may_decline_generation():
 
 
 def test_a_fault_that_needs_no_feature_gets_no_such_advice():
-    assert "declares" not in finding("data_parallel:SumsTheReplicas", "backward")
+    assert "declare" not in finding("data_parallel:SumsTheReplicas", "backward")
 
 
 def test_a_declined_condition_that_the_user_names_is_refused():
@@ -67,6 +67,17 @@ def test_a_declined_condition_that_the_user_names_is_refused():
 def test_a_finding_says_how_to_declare_another_way(lacking, mesh, advice, declared):
     assert advice in finding(lacking, "backward", mesh)
     assert [case["status"] for case in judge(declared, "backward", mesh)] == ["passed"]
+
+
+def test_accumulation_is_judged_whatever_the_port_declines():
+    for check in ("backward", "step"):
+        message = finding("overwrites_with_one_kind_of_batch", check, "fsdp=2")
+        assert "first wrong gradient" in message
+        assert "declare" not in message
+
+
+def test_pieces_of_the_logits_in_another_order_are_named_as_that():
+    assert "not in the ranks' order" in finding("ReversesTheVocabulary", "forward", "tp=2")
 
 
 def test_pieces_of_the_logits_may_be_unequal():
