@@ -28,6 +28,7 @@ class Draft:
     conditional: Collection[str] = ("",)
     read_from_above: Mapping[str, int] = field(default_factory=dict)
     loss: Loss = "other"
+    layer_outputs: int = 0
 
     def recipe(self, small: nn.Module | None = None) -> Recipe:
         """For the model, or else for `small`."""
@@ -46,6 +47,7 @@ class Draft:
         keys: dict[str, Any] = {
             "conditional": list(spread(dict.fromkeys(self.conditional, True))),
             "read_from_above": spread(self.read_from_above),
+            "layer_outputs": self.layer_outputs,
             "loss": self.loss if self.loss != "causal" else None,
         }
         return Recipe.model_validate(

@@ -138,6 +138,9 @@ class _Inference:
             structure, _joined(self._proposals), units, conditional, traced.read_from_above, loss
         )
         self.notes: list[Note] = []
+        self._layer_outputs = max(
+            (traced.tuple_lengths.get(layer, 0) for layer in structure.layers()), default=0
+        )
 
     def split_tensors(self) -> None:
         """tp, or else ep, which deals experts as tp does."""
@@ -165,7 +168,7 @@ class _Inference:
                 + (
                     f"that can't be proved: {why[0]}"
                     if why
-                    else "the model has no batched ones that take tokens, choices and weights"
+                    else "the model has no batched ones that are called in a known way"
                 )
             )
         if not self.draft.split:
@@ -218,7 +221,7 @@ class _Inference:
         depth = max(
             (len(each) for each in decoder.children() if isinstance(each, torch.nn.ModuleList)), default=2
         )
-        self._prove(self.draft, "pp", max(depth, 2))
+        self._prove(replace(self.draft, layer_outputs=self._layer_outputs), "pp", max(depth, 2))
 
     def _require_fixed_layers(self, changed: list[str]) -> None:
         if self._drops_layers:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -167,6 +167,7 @@ class _Group(dist.ProcessGroup):
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
         self._name = options.group_id
+        self._counts: Counter[Hashable] = Counter()
 
     @property
     def group_name(self) -> Any:
@@ -243,11 +244,21 @@ class _Group(dist.ProcessGroup):
         return self.allreduce([torch.zeros(1)])
 
     def send(self, tensors: Any, peer: int, tag: int) -> Any:
-        self._post(peer, tag, tensors[0].detach().clone(memory_format=torch.contiguous_format))
+        self._post(
+            peer,
+            self._numbered("send", peer, tag),
+            tensors[0].detach().clone(memory_format=torch.contiguous_format),
+        )
         return _Work()
 
     def recv(self, tensors: Any, peer: int, tag: int) -> Any:
-        return _Work(lambda: self._receive(tensors[0], self._take(peer, tag)))
+        numbered = self._numbered("recv", peer, tag)
+        return _Work(lambda: self._receive(tensors[0], self._take(peer, numbered)))
+
+    def _numbered(self, direction: str, peer: int, tag: int) -> Hashable:
+        """Messages meet receives in the order in which those were posted, and not waited for."""
+        self._counts[direction, peer, tag] += 1
+        return tag, self._counts[direction, peer, tag]
 
     def _receive(self, target: Tensor, message: Tensor) -> None:
         if target.dtype == torch.uint8 and message.nbytes < target.nbytes:  # as gloo, which fills the front

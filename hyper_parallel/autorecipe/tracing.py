@@ -44,6 +44,7 @@ class Trace:
     used: set[str] = field(default_factory=set)
     read_from_above: dict[str, int] = field(default_factory=dict)
     products: dict[Any, str] = field(default_factory=dict)
+    tuple_lengths: dict[str, int] = field(default_factory=dict)
 
     def linears_before(self, linear: str, block: str) -> list[str]:
         """The linears in `block` whose products reach the input of `linear` through no other linear."""
@@ -105,6 +106,8 @@ class _Recorder(TorchFunctionMode):
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
         self._running.pop()
+        if self.is_first_call and isinstance(output, tuple | list):
+            self.trace.tuple_lengths[name] = len(output)
         if self.is_first_call and is_linear(module) and isinstance(output, Tensor) and output.requires_grad:
             output = output.clone()  # a view's node would be lost to a change in place
             self.trace.products[output.grad_fn] = name

@@ -78,7 +78,7 @@ def encoder_of(recipe: Recipe, model: nn.Module) -> tuple[EncoderParallelAdapter
 
 def _plan_the_whole(plan: SplitPlan, recipe: Recipe) -> None:
     modules = dict(plan.model.named_modules())
-    plan.loss = recipe.loss
+    plan.loss, plan.layer_outputs = recipe.loss, recipe.layer_outputs
     if recipe.fsdp_units is not None:
         plan.fsdp_units = [modules[name] for name in matching_names("fsdp_units", recipe.fsdp_units, modules)]
     conditional = matching_names("conditional", recipe.conditional, modules)
@@ -138,7 +138,7 @@ def _plan_module(plan: SplitPlan, module: nn.Module, entry: Entry, context: Repl
             tensors.split_columns(module)
         case Experts():
             if not (count := count_experts(module)):
-                raise ValueError("it has no batched experts that take tokens, choices and weights")
+                raise ValueError("it holds no batched experts that are called in a known way")
             plan.feed_forwards[next(each for each in plan.model.modules() if module in each.children())] = (
                 count
             )

@@ -181,6 +181,8 @@ class Recipe(_Closed):
     # By a glob for modules: how many levels above them a module reads their weights without calling them.
     read_from_above: dict[str, PositiveInt] = {}
     loss: Loss = "causal"
+    # For pp: the length of the tuple that a layer returns, or 0 for the hidden states alone.
+    layer_outputs: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _places_conditional_modules(self) -> Self:

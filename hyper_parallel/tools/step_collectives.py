@@ -59,6 +59,9 @@ class _Step:
         for _ in self._present.intersection(tensors.sums):
             for op in ("all_gather", "reduce_scatter") * 2 if self._plan.sp else ("all_reduce",) * 2:
                 yield Collective(op, "tp", "a block, forward and backward", self._hidden(self._in_block))
+        for part, (op, width) in (each for each in tensors.exchanges.items() if each[0] in self._present):
+            for each in (op, "all_reduce"):
+                yield Collective(each, "tp", "all heads' features", self._in_block * width * self._itemsize)
         for joined in (each for each in tensors.joins if each in self._present):
             yield Collective("all_reduce", "tp", "the input's gradient", self._hidden(self._in_block))
             if joined is self._model.get_output_embeddings():
@@ -93,8 +96,10 @@ class _Step:
         block: Any
         for block in (each for each in mixers.attentions if each in self._present):
             heads = -(-self._config.num_attention_heads // tp)
-            size = block.qk_head_dim if hasattr(block, "qk_head_dim") else block.head_dim
-            keys, each = -(-heads // block.num_key_value_groups), self._in_block * size * self._itemsize
+            usual = self._config.hidden_size // self._config.num_attention_heads
+            size = getattr(block, "qk_head_dim", None) or getattr(block, "head_dim", usual)
+            keys = -(-heads // getattr(block, "num_key_value_groups", 1))
+            each = self._in_block * size * self._itemsize
             for _ in mixers.attentions[block]:
                 yield Collective("all_gather", "cp", "an indexer's input", self._hidden(self._whole))
             has_extras = hasattr(block, "sinks") or getattr(block, "attn_logit_softcapping", None)

@@ -14,7 +14,7 @@ class Anatomy:
 
     decoder: Any
     layers: nn.ModuleList
-    before: list[nn.Embedding]
+    before: list[Any]
     after: list[nn.Module]
     heads: list[nn.Module]
 
@@ -35,14 +35,18 @@ def anatomy_of(model: Any, towers: Collection[nn.Module]) -> Anatomy:
             f"{name} is not embeddings, one list of layers, a norm and a head, so only tp can split it"
         )
     others = [part for part in parts if part is not stacks[0]]
-    before = [part for part in others if isinstance(part, nn.Embedding)]
+    before: list[nn.Module] = [part for part in others if isinstance(part, nn.Embedding)]
+    if len(before) > 1:  # the tokens' comes first, and then those of positions
+        before.sort(key=lambda part: part is not decoder.get_input_embeddings())
+    before += [part for part in others if part not in before and _in_order(decoder, part, stacks[0])]
     return Anatomy(decoder, stacks[0], before, [part for part in others if part not in before], heads)
 
 
 def require_plain_ends(anatomy: Anatomy) -> None:
     """What cuts the layers or the sequence must know what runs around them."""
     if (
-        len(anatomy.before) != 1
+        not any(isinstance(part, nn.Embedding) for part in anatomy.before[:1])
+        or not all(_in_order(anatomy.decoder, part, anatomy.layers) for part in anatomy.before[1:])
         or len(anatomy.after) > 1
         or not all(_ends(anatomy, part) for part in anatomy.after)
     ):
@@ -71,10 +75,13 @@ def _ends(anatomy: Anatomy, part: nn.Module) -> bool:
     """A norm, or what takes its place after the layers, such as a mixer of several residual streams."""
     if all(weight.ndim < 2 for weight in part.parameters()):
         return True
-    children = dict(anatomy.decoder.named_children())
-    in_order = [children.get(name) for name in names_in_forward(anatomy.decoder)]
-    ends = [each for each in in_order if each in (anatomy.layers, part)]
-    return ends == [anatomy.layers, part] and is_token_wise(part)
+    return _in_order(anatomy.decoder, anatomy.layers, part) and is_token_wise(part)
+
+
+def _in_order(decoder: nn.Module, first: nn.Module, second: nn.Module) -> bool:
+    children = dict(decoder.named_children())
+    used = [children.get(name) for name in names_in_forward(decoder)]
+    return [each for each in used if each in (first, second)] == [first, second]
 
 
 def _with_parameters(owner: nn.Module) -> list[nn.Module]:

@@ -89,6 +89,7 @@ class SplitPlan:
         # By module: those around it that read its weights without calling it, the outermost first.
         self.readers: dict[nn.Module, list[nn.Module]] = {}
         self.loss = "causal"
+        self.layer_outputs = 0
 
         # From each step's `check`, for any step's `apply`.
         self.uses: Uses = {}

@@ -131,8 +131,11 @@ class TokenSplit:
         cut, call = _cut_and_call(forward, args, kwargs)
         if (pieces := self._pieces(cut, call)) is None:
             return forward(**call)
-        tables, cache = call.get("position_embeddings") or (), call.get("cache")
-        if tables:
+        given, cache = call.get("position_embeddings"), call.get("cache")
+        tables = given if isinstance(given, tuple | list) else ()
+        if isinstance(given, Tensor):  # one table of complex numbers
+            call["position_embeddings"] = pieces.own_part(given, -2)
+        elif tables:
             call["position_embeddings"] = tuple(pieces.own_part(table, -2) for table in tables)
         if call.get("position_ids") is not None:
             call["position_ids"] = pieces.own_part(call["position_ids"], -1)

@@ -65,7 +65,9 @@ def recognise(block: nn.Module) -> MoeBlock | None:
     gates = [part for part in others if _rows(part) == 1 and part not in routers]
     shared = [part for part in others if not _rows(part)]
     is_known = len(others) == 1 + len(shared) + len(gates) and len(gates) <= len(shared) <= 1
-    if not (routers and count_experts(experts) and is_known and len(batched) == 1):
+    if not (
+        routers and count_experts(experts) and not takes_blocks(experts) and is_known and len(batched) == 1
+    ):
         raise NotImplementedError(f"{kind} is none of the archetypes {', '.join(moe_archetypes())}")
     sharing = "gated" if gates else "added" if shared else "none"
     (archetype,) = (each for each in _ARCHETYPES if each.shared_expert == sharing)
@@ -73,9 +75,22 @@ def recognise(block: nn.Module) -> MoeBlock | None:
 
 
 def count_experts(module: nn.Module) -> int:
-    """0 unless it holds batched experts, and is called with tokens, choices and their weights."""
-    count = _expert_count(module)
-    return count if count and len(inspect.signature(module.forward).parameters) == 3 else 0
+    """0 unless each of its weights holds all experts along its first dimension, and it is called as they are.
+
+    That is with tokens, choices and their weights, or with a block of rows for each expert.
+    """
+    count, declared = _expert_count(module), getattr(module, "num_experts", 0)
+    if takes_blocks(module):
+        return count if count == declared else 0
+    if len(inspect.signature(module.forward).parameters) != 3:
+        return 0
+    weights = list(module.parameters())
+    is_flat = isinstance(declared, int) and declared > 1 and len({weight.shape for weight in weights}) == 1
+    return count or (declared if is_flat and weights[0].ndim == 2 and not len(weights[0]) % declared else 0)
+
+
+def takes_blocks(experts: nn.Module) -> bool:
+    return len(inspect.signature(experts.forward).parameters) == 1
 
 
 def _expert_count(part: nn.Module) -> int:

@@ -24,6 +24,10 @@ class ExpertPlan:
     def deal(self, experts: nn.Module, count: int) -> None:
         if self._ranks == 1:
             return
+        if count % self._ranks and any(len(weight) != count for weight in experts.parameters()):
+            raise NotImplementedError(
+                f"{self._ranks} ranks don't divide {count} experts that share one matrix"
+            )
         _, mesh = self._topology.expert_meshes(self._ranks)
         # An expert's gradient is a sum over its ep group, then a mean over the groups. Wanted is the sum
         # over tp, whose ranks send different tokens of the same rows, and the mean over all else.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from hyper_parallel.core.cuts import cut_evenly
 from hyper_parallel.distributed.common.anatomy import Anatomy
@@ -34,15 +34,24 @@ class Elsewhere(nn.Module):
         super().__init__()
         self.layer_index, self.num_embeddings = layer_index, num_embeddings
         self.hand_over: Callable[[], Tensor] | None = None
+        # The length of the tuple that the layer returns, or 0 for the hidden states alone.
+        self.outputs = 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Without hooks. One that a user means for the real module would read or change another's values."""
         hidden = self.forward(*args, **kwargs)
-        return self.hand_over() if self.hand_over else hidden
+        hidden = self.hand_over() if self.hand_over else hidden
+        return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
 
-    def forward(self, hidden: Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Tensor:
-        if cache is not None:  # the model reads the sequence's length from any layer's entry
-            marks = hidden.new_zeros(len(hidden), 1, kwargs["position_embeddings"][0].shape[-2], 1)
+    def forward(self, hidden: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        hidden = kwargs.get("hidden_states", hidden)
+        cache: Any = next((each for each in (*args, *kwargs.values()) if isinstance(each, Cache)), None)
+        # The model reads the sequence's length from any layer's entry.
+        if cache is not None and self.layer_index is not None:
+            cache = getattr(cache, "self_attention_cache", cache)
+            tables = kwargs.get("position_embeddings")  # they are whole, also where sp has cut the tokens
+            length = tables[0].shape[-2] if isinstance(tables, tuple) else hidden.shape[1]
+            marks = hidden.new_zeros(len(hidden), 1, length, 1)
             entry = cache.layers[self.layer_index] if self.layer_index in range(len(cache.layers)) else None
             if isinstance(entry, LinearAttentionCacheLayerMixin):
                 cache.update_conv_state(marks[..., 0], self.layer_index, conv_kernel_size=1)
@@ -96,10 +105,12 @@ class Stage:
         _stages.add(stage := super().__new__(cls))  # here, so that a copy of the model is found too
         return stage
 
-    def drop_the_rest(self, anatomy: Anatomy, towers: Collection[nn.Module]) -> None:
+    def drop_the_rest(self, anatomy: Anatomy, towers: Collection[nn.Module], layer_outputs: int) -> None:
         stand_ins: dict[nn.Module, Elsewhere] = {
             layer: Elsewhere(index) for index, layer in enumerate(anatomy.layers) if index not in self.layers
         }
+        for stand_in in stand_ins.values():
+            stand_in.outputs = layer_outputs
         if not self.is_first:
             stand_ins |= {part: Elsewhere(num_embeddings=self._vocab_size) for part in anatomy.before}
             # The decoder may scale what it takes for embeddings, so the layers get the original again.

@@ -33,7 +33,7 @@ class PipelineParallel(Step):
 
     def apply(self, plan: SplitPlan) -> None:
         if stage := plan.state.get(Stage):
-            stage.drop_the_rest(plan.anatomy, plan.towers)
+            stage.drop_the_rest(plan.anatomy, plan.towers, plan.layer_outputs)
 
 
 class RelayStages(Step):

@@ -53,6 +53,8 @@ class TensorParallelPlan:
         self.sums: dict[nn.Module, nn.Linear] = {}
         # For blocks whose split part begins later than their call: the linears at which it does.
         self.starts: dict[nn.Module, list[nn.Module]] = {}
+        # Parts inside a block that join all heads' features: the forward collective, and the width.
+        self.exchanges: dict[nn.Module, tuple[str, int]] = {}
         self.look_ups: list[nn.Embedding] = []
         self._rank = mesh.get_local_rank()
         self.uses: Uses = {}
@@ -110,6 +112,7 @@ class TensorParallelPlan:
             rows = [slices.rows(part, share) for share in slices.shares]
             if part in parts.across:
                 self.share_work(norm := part_of(block, part, nn.Module))
+                self.exchanges[norm] = "all_reduce", slices.length(part)
                 self._edits.append(partial(AcrossHeads(self._mesh, rows, slices.length(part)).attach, norm))
             else:
                 self._slice_rows(slices, part, rows, {kind for kind, _ in parts.rows[part]} == {"key"})
@@ -238,6 +241,7 @@ class TensorParallelPlan:
         # Rather than stay whole on every rank, a large linear is cut evenly and its products are exchanged.
         if is_linear(module) and not is_small and any(use.ranges for use in uses):
             self._shard_outputs(module)
+            self.exchanges[module] = "all_gather", length
             exchange = ExchangeRows(self._mesh, chunk_sizes(length, self._mesh.size()), rows[self._rank])
             self._edits.append(partial(exchange.attach, module))
             return

@@ -27,6 +27,7 @@ LINEAR |= {
     "layer_types": ["linear_attention", "full_attention"],
     "mlp_only_layers": [0, 1],
 }
+BLOCKS = GROUPED | {"num_local_experts": 3, "intermediate_size_mlp": 40, "head_dim": 8}
 STRUCTURES = {
     "Conv1D, fused block by block": ("gpt2", {}),
     "fused head by head, parallel MLP": ("gpt_neox", {"intermediate_size": 41}),
@@ -41,6 +42,7 @@ STRUCTURES = {
     "norms across a shared key head": ("olmo2", GROUPED | {"num_key_value_heads": 3}),
     "a norm for each head": ("stablelm", GROUPED | {"qk_layernorm": True}),
     "latent attention, experts": ("glm4_moe_lite", LATENT | EXPERTS),
+    "experts that take all tokens": ("llama4_text", BLOCKS),
     "linear attention": ("qwen3_next", GROUPED | LINEAR),
     "Mamba 2": ("mamba2", {"num_heads": 6, "head_dim": 16, "n_groups": 2, "state_size": 4, "chunk_size": 4}),
     "Mamba, which reads a part's weights": ("mamba", {"state_size": 4}),
@@ -85,8 +87,10 @@ def on_another_axis(model_type, fields, mesh, options):
 @pytest.mark.parametrize(
     ("model_type", "fields", "mesh", "options"),
     [
-        ("olmo2", GROUPED, "pp=2", {}),
-        ("olmo2", GROUPED, "cp=2", {}),
+        ("gpt2", {}, "pp=2", {}),  # with positions of its own, and the cache as a positional argument
+        ("falcon", {"alibi": True}, "pp=2", {}),  # its layers return tuples
+        ("llama4_text", BLOCKS, "fsdp=2", {"ep": 2}),
+        ("olmo2", GROUPED, "cp=2", {"cp_ring": True}),
         ("granite", GROUPED, "tp=2", {"sp": True}),
         ("glm4_moe_lite", LATENT | EXPERTS, "fsdp=2", {"ep": 2}),
     ],
