@@ -6,7 +6,7 @@ python reports/support.py sweep
 python reports/support.py types > reports/support-types.md
 
 `table` adds the reports' cases to the passing list's. `sweep` takes all causal-LM types, a part in each run;
-run it until it exits with 0. `sweep --help` has its options.
+run it until it exits with 0. It keeps what it has found, so other options need another --folder.
 """
 
 import json

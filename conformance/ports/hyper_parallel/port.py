@@ -15,6 +15,9 @@ import hyper_parallel
 from conformance.findings import Failure
 from conformance.ports.contract import Port, prefix_length
 from conformance.ports.declaration import OFFERS
+from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.training.own_loss import OwnLoss
+from hyper_parallel.distributed.training.split_loss import targets_of
 from hyper_parallel.infer import prefill
 
 
@@ -63,6 +66,9 @@ class LibraryPort(Port):
         hyper_parallel.save_pretrained(model, folder)
 
     def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
+        # The contract's objective is the next token, and such a model leaves the shift to its caller.
+        if (state := state_of(model)) and (own := state.get(OwnLoss)) and own.kind == "mean_over_labels":
+            batches = [batch | {"labels": targets_of(batch["labels"], None)} for batch in batches]
         return hyper_parallel.train_step(model, batches, **options)
 
     def generate_with_own_loop(self, model: nn.Module, **arguments: Any) -> Any:

@@ -33,7 +33,7 @@ class SkippedModules:
             owner.register_forward_pre_hook(self._note_call)
 
     def attach(self, unit: Any) -> None:
-        wrap_forward(unit, self._run)
+        wrap_forward(unit, partial(self._run, unit))
 
     def join_backward_at(self, embedding: nn.Module) -> None:
         """Under a frozen decoder, a rank without images would not take the backward pass through it."""
@@ -49,7 +49,9 @@ class SkippedModules:
         if not torch.is_grad_enabled():
             self._hidden.add(owner)
 
-    def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, unit: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        # A postponed all-reduce adds up the batches' flat buffers, which here hold different weights.
+        unit.set_requires_all_reduce(True, recurse=False)
         self._hidden.clear()
         output = forward(*args, **kwargs)
         weights = [dict(owner.named_parameters(recurse=False))[name] for owner, name in self._places]

@@ -60,7 +60,9 @@ def _generate(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         decoding(model),
         encoder.ahead_of_calls(call) if encoder else contextlib.nullcontext(),
     ):
-        return type(model).generate(model, inputs, *args, **kwargs)
+        # Some models give the first argument another name, under which it may have come.
+        positional = (inputs, *args) if args or inputs is not None else ()
+        return type(model).generate(model, *positional, **kwargs)
 
 
 def _check_prompts(model: Any, call: dict[str, Any], criteria: int) -> tuple[None, Claim]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.input_checks import IGNORED
@@ -14,24 +15,24 @@ class OwnLoss:
     """`kind` is the recipe's `loss`."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
-        self._is_on = False
+        self.kind = kind
+        self._is_on, self._smoothing = False, 0.0
 
     def attach(self, model: nn.Module) -> None:
         wrap_forward(model, self._run)
 
     def count(self, labels: Tensor) -> int:
-        if self._kind == "other":
+        if self.kind == "other":
             raise ValueError(
                 "the model's loss is no mean over its labels, so train_step can't weigh the batches; "
                 "call the model, and backward() on its loss"
             )
-        return int(((labels[..., 1:] if self._kind == "mean_over_next_labels" else labels) != IGNORED).sum())
+        return int(((labels[..., 1:] if self.kind == "mean_over_next_labels" else labels) != IGNORED).sum())
 
     @contextmanager
-    def weighted(self) -> Iterator[None]:
+    def weighted(self, smoothing: float) -> Iterator[None]:
         """Inside the block the loss is the sum over the labels, divided by `num_items_in_batch`."""
-        with changed(self, "_is_on", True):
+        with changed(self, "_is_on", True), changed(self, "_smoothing", smoothing):
             yield
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,5 +41,15 @@ class OwnLoss:
         total, count = kwargs.pop("num_items_in_batch"), self.count(kwargs["labels"])
         output = forward(*args, **kwargs)
         # Without labels the mean is NaN.
-        output["loss"] = output.loss * (count / total) if count else output.loss.nan_to_num() * 0
+        loss = output.loss * (count / total) if count else output.loss.nan_to_num() * 0
+        if self._smoothing:
+            loss = loss + self._smoothing / total * self._lead_of_the_labels(output.logits, kwargs["labels"])
+        output["loss"] = loss
         return output
+
+    def _lead_of_the_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Smoothing adds to the cross-entropy its share of each label's logit less the mean logit."""
+        if self.kind == "mean_over_next_labels":
+            logits, labels = logits[..., :-1, :], labels[..., 1:]
+        counted = logits[labels != IGNORED].to(torch.promote_types(logits.dtype, torch.float32))
+        return (counted.gather(1, labels[labels != IGNORED][:, None].long())[:, 0] - counted.mean(1)).sum()

@@ -48,12 +48,14 @@ def train_step(
         raise ValueError(f"schedule={schedule!r} is not one of {', '.join(SCHEDULES)}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing={label_smoothing!r} is not between 0 and 1")
-    if label_smoothing and (own_loss or not has_the_usual_loss(model)):
+    if label_smoothing and not has_the_usual_loss(model) and not own_loss:
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise ValueError(f"scaler={scaler!r} is no torch.amp.GradScaler")
     topology, stage, split_logits = state.topology, state.get(Stage), state.get(SplitLogits)
     calls, labels = agreed_calls(model, state, batches)
+    if label_smoothing and any(call["labels"].is_floating_point() for call in calls):
+        raise ValueError(f"label_smoothing={label_smoothing!r} needs labels that are classes, not floats")
     _warn_of_narrow_weights(model)
     scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=topology.device))
     # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
@@ -63,7 +65,7 @@ def train_step(
         torch.enable_grad(),
         exchanging_directly(),
         split_logits.kept(label_smoothing) if split_logits else nullcontext(),
-        own_loss.weighted() if own_loss else nullcontext(),
+        own_loss.weighted(label_smoothing) if own_loss else nullcontext(),
         state.require(CallGuard).already_checked(),
         # `fully_shard` takes each layer's gradients as soon as they are there.
         nullcontext() if isinstance(model, FSDPModule) else summing_small_gradients_at_the_end(model),

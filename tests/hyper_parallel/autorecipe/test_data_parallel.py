@@ -112,10 +112,37 @@ def test_the_ranks_choose_other_experts(ranks):
     ranks(2).run(the_ranks_choose_other_experts)
 
 
+def each_batch_chooses_other_experts():
+    randomise(reference := CustomModel(transformers.GPT2Config(**SIZES)).eval(), 0)
+    assert_a_step_equals_one_large_batch(*beside(reference, "dp=2"), [rows(seed=seed) for seed in range(4)])
+
+
+def test_each_batch_chooses_other_experts(ranks):
+    ranks(2).run(each_batch_chooses_other_experts)
+
+
 def a_loss_of_its_own_is_a_mean_over_all_labels(model_type, auto, fields):
     model, reference = beside(tiny(model_type, auto, **fields), "dp=2")
     batches = [rows(seed=seed) for seed in range(4)]
     batches[3]["labels"][:] = -100
+    assert_a_step_equals_one_large_batch(model, reference, batches)
+
+
+def a_loss_of_its_own_is_smoothed():
+    model, reference = beside(tiny("bert", "MaskedLM", intermediate_size=40), "dp=2")
+    batch = rows()
+    logits = reference(**batch).logits.flatten(0, 1)
+    expected = nn.functional.cross_entropy(logits, batch["labels"].flatten(), label_smoothing=0.2)
+    expected.backward()
+    assert_near(train_step(model, batch, label_smoothing=0.2), expected.detach())
+    assert_near_gradients(model, reference)
+
+
+def test_a_loss_of_its_own_is_smoothed(ranks):
+    ranks(2).run(a_loss_of_its_own_is_smoothed)
+
+
+def assert_a_step_equals_one_large_batch(model, reference, batches):
     joined = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
     (expected := reference(**joined).loss).backward()
     assert_near(train_step(model, batches[dist.get_rank() :: 2]), expected.detach())

@@ -180,3 +180,34 @@ def real_gpt2_agrees():
 
 def test_real_gpt2_agrees_at_tp_2(ranks):
     ranks(2).run(real_gpt2_agrees)
+
+
+def a_model_without_input_ids_is_split(model_type, auto, fields, inputs, labels):
+    model, reference = beside(tiny(model_type, auto, **fields), "tp=2")
+    batch = inputs | {"labels": labels}
+    (expected := reference(**batch).loss).backward()
+    assert_near(train_step(model, batch), expected.detach())
+    assert_near_gradients(model, reference)
+    assert split_share(model) > 0.8
+
+
+SPEECH = {"decoder_layers": 1, "decoder_attention_heads": 6, "encoder_ffn_dim": 40, "decoder_ffn_dim": 40}
+SPEECH |= {
+    "num_mel_bins": 4,
+    "max_source_positions": 6,
+    "max_target_positions": 16,
+    "decoder_start_token_id": 3,
+}
+PICTURES = {"image_size": 4, "patch_size": 2, "intermediate_size": 40}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto", "fields", "name", "shape", "labels"),
+    [
+        ("whisper", "SpeechSeq2Seq", SPEECH, "input_features", (2, 4, 12), [[5, 6, 7], [8, 9, -100]]),
+        ("vit", "ImageClassification", PICTURES, "pixel_values", (2, 3, 4, 4), [0, 1]),
+    ],
+)
+def test_a_model_without_input_ids_is_split(ranks, model_type, auto, fields, name, shape, labels):
+    inputs = {name: torch.randn(shape, generator=torch.Generator().manual_seed(0))}
+    ranks(2).run(a_model_without_input_ids_is_split, model_type, auto, fields, inputs, torch.tensor(labels))
