@@ -59,7 +59,7 @@ class _Step:
         for _ in self._present.intersection(tensors.sums):
             for op in ("all_gather", "reduce_scatter") * 2 if self._plan.sp else ("all_reduce",) * 2:
                 yield Collective(op, "tp", "a block, forward and backward", self._hidden(self._in_block))
-        for part, (op, width) in (each for each in tensors.exchanges.items() if each[0] in self._present):
+        for op, width in (each for part, each in tensors.exchanges.items() if part in self._present):
             for each in (op, "all_reduce"):
                 yield Collective(each, "tp", "all heads' features", self._in_block * width * self._itemsize)
         for joined in (each for each in tensors.joins if each in self._present):

@@ -132,7 +132,7 @@ class TokenSplit:
         if (pieces := self._pieces(cut, call)) is None:
             return forward(**call)
         given, cache = call.get("position_embeddings"), call.get("cache")
-        tables = given if isinstance(given, tuple | list) else ()
+        tables = tuple(given) if isinstance(given, tuple | list) else ()
         if isinstance(given, Tensor):  # one table of complex numbers
             call["position_embeddings"] = pieces.own_part(given, -2)
         elif tables:
