@@ -12,6 +12,7 @@ from conformance.checks.labelled_step import labelled_steps
 from conformance.families.batches import asked_or_unmasked, batch_names, is_asked
 from conformance.families.features import LABELS
 from conformance.families.reference import auxiliary_loss_options
+from conformance.families.signatures import is_encoder_decoder
 from conformance.families.subject import BASE
 from conformance.judge import added_weights
 from conformance.judge.programs import Program, judge_program
@@ -32,7 +33,7 @@ def run(trial: Trial) -> dict[str, list[str]]:
     labelled = asked_or_unmasked(case.subject, "right-padded")
     with_labels = has_labels and _takes_labels(trial)
     # The call with labels shows only a loss, and `forward` may have left all logits to this check.
-    is_covered = with_labels and not case.subject.variant.merges and labelled != "unmasked"
+    is_covered = with_labels and not case.subject.variant.merges and labelled == "right-padded"
     accumulated = tuple(name for name in names if name != labelled or not is_covered)
     first = _accumulating(trial, f"{len(accumulated)} accumulated batches", accumulated)
     collectives = journals = judge_program(trial, first, holdings)
@@ -67,6 +68,9 @@ def _judge_further_losses(trial: Trial, holdings: Holdings) -> None:
             is_base or (case.mesh.data_shards > 1 and not case.is_brief)
         ):
             judge_program(trial, Program("packed rows with labels=", _with_labels, ("packed",)), holdings)
+        if is_encoder_decoder(case.subject) and not case.is_brief:
+            program = Program("labels= without decoder_input_ids=", _with_labels, ("labels alone",))
+            judge_program(trial, program, holdings)
         if with_few_labels:
             judge_program(trial, Program(_FEW_LABELS, _with_labels, ("prompt-masked",)), holdings)
             trainer_loss.judge(trial, holdings)

@@ -39,7 +39,7 @@ def _best_beams(subject: Subject, shard: int) -> Truth | None:
     arguments = decoding.prompt_arguments(subject, "prompts", shard) | _OPTIONS
     model: Any = exact_reference(subject)
     try:
-        decoded = decoding.decoded_from(model.generate(**arguments), arguments)
+        decoded = decoding.decoded_from(decoding.on_reference(model, arguments), arguments)
     except Exception:  # some recurrent models can't reorder their state, and each says so in its own way
         return None
     truth = decoding.follow(subject, arguments, decoded.tokens)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from conformance.checks import beam_search
 from conformance.families.features import BEAM_SEARCH, SINGLE_ROW_GENERATION, UNCACHED_GENERATION
+from conformance.families.prompts import prompts_of, tensors_of
 from conformance.families.reference import reference_config
+from conformance.families.signatures import is_encoder_decoder
 from conformance.families.subject import Subject
 from conformance.judge import decoding
 from conformance.judge.decoding import Decoded, Truth
@@ -25,7 +27,10 @@ _OFFERS = {_UNCACHED: UNCACHED_GENERATION, _ALONE: SINGLE_ROW_GENERATION}
 def run(trial: Trial) -> dict[str, list[str]] | None:
     subject = trial.case.subject
     names = ["prompts"] + ["one-token prompts"] * subject.variant.odd_lengths
+    # Of the same shape, so that a cross-attention cache that outlives its call would fit.
+    names += ["other prompts"] * is_encoder_decoder(subject)
     names += ["mixed images"] * subject.sees_images
+    decoding.require_known_prompts(subject)
     trial.build_port()
     facts, loops, goes_further = {}, decoding.loops(trial), _goes_further(trial.case)
     if trial.case.is_brief:
@@ -64,6 +69,8 @@ def _goes_further(case: Case) -> bool:
 
 def _cache_modes(trial: Trial, arguments: dict[str, Any]) -> dict[str, str]:
     """Those that the port has. Each must give what the whole prompt does with a plain cache."""
+    if is_encoder_decoder(trial.case.subject):  # which has no prompt to cut
+        return {}
     config = reference_config(trial.case.subject).get_text_config()
     has_cp = trial.case.mesh.size("cp") > 1
     modes = {"generate_with_a_sharded_cache": "with a context-parallel cache"} if has_cp else {}
@@ -105,11 +112,13 @@ def _decode_reference(subject: Subject, name: str, mode: str, shard: int) -> _Gr
     model: Any = exact_reference(subject)
 
     def new_tokens() -> Tensor:
-        return model.generate(**arguments).sequences[:, arguments["input_ids"].shape[1] :]
+        return decoding.on_reference(model, arguments).sequences[:, prompts_of(arguments).shape[1] :]
 
     if mode:
         arguments |= {"use_cache": mode != _UNCACHED, "max_new_tokens": 3}
-        if mode == _ALONE:  # without its padding
+        if mode == _ALONE and "input_ids" not in arguments:
+            arguments |= {key: value[:1] for key, value in tensors_of(arguments).items()}
+        elif mode == _ALONE:  # without its padding
             real = arguments["attention_mask"][0].bool()
             arguments |= {key: arguments[key][:1, real] for key in ("input_ids", "attention_mask")}
     else:

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from conformance.families.batches import IGNORED, Batch, is_asked
+from conformance.families.batches import IGNORED, Batch, batch_names, is_asked
+from conformance.families.heads import Head
 from conformance.families.reference import auxiliary_loss_options, reference_config
+from conformance.families.signatures import is_decoder_only
 from conformance.families.subject import Subject
 from conformance.judge.programs import Program
 from conformance.judge.trial import Trial
@@ -26,6 +28,8 @@ def labelled_steps(trial: Trial) -> list[Program]:
         return []
     how = " with activation checkpointing" if trial.case.subject.variant.odd_lengths else ""
     names = tuple(name for name in _BATCHES if is_asked(trial.case.subject, name))
+    if trial.case.subject.family.head is Head.IMAGE_CLASSIFICATION:
+        names = (*batch_names(trial.case.subject), *names)
     programs = [Program(f"train_with_own_step{how}", _step, names)]
     if trial.case.mesh.size("pp") > 1:
         programs.append(
@@ -50,11 +54,21 @@ def _step(model: Any, rows: Rows, *names: str, **options: Any) -> dict[str, Tens
             model.activation_checkpointing_enable()
             stack.callback(model.disable_input_require_grads)
             stack.callback(model.activation_checkpointing_disable)
-        return {"loss": rows.port.train_with_own_step(model, calls, label_smoothing=_SMOOTHING, **options)}
+        return {
+            "loss": rows.port.train_with_own_step(
+                model, calls, label_smoothing=_smoothing(rows.subject), **options
+            )
+        }
+
+
+def _smoothing(subject: Subject) -> float:
+    """A model with an encoder computes a loss of its own, which has none."""
+    return _SMOOTHING if is_decoder_only(subject) else 0.0
 
 
 def _call(subject: Subject, batch: Batch) -> dict[str, Any]:
-    return {**batch.inputs, **auxiliary_loss_options(subject), "use_cache": False}
+    uncached = {"use_cache": False} if subject.family.head.generates else {}
+    return {**batch.inputs, **auxiliary_loss_options(subject), **uncached}
 
 
 def _on_reference(model: nn.Module, rows: Rows, names: tuple[str, ...]) -> Tensor:
@@ -68,9 +82,9 @@ def _on_reference(model: nn.Module, rows: Rows, names: tuple[str, ...]) -> Tenso
         with torch.set_grad_enabled(shard == rows.shard):
             output = model(**_call(rows.subject, batch))
             counted = _targets(batch) != IGNORED
-            logits = output.logits[:, :-1][counted].double()
+            logits = _with_a_label(batch, output.logits)[counted].double()
             part = F.cross_entropy(
-                logits, _targets(batch)[counted], reduction="sum", label_smoothing=_SMOOTHING
+                logits, _targets(batch)[counted], reduction="sum", label_smoothing=_smoothing(rows.subject)
             )
             part = part / count
             if getattr(output, "aux_loss", None) is not None:
@@ -83,4 +97,9 @@ def _on_reference(model: nn.Module, rows: Rows, names: tuple[str, ...]) -> Tenso
 
 def _targets(batch: Batch) -> Tensor:
     assert batch.targets is not None
-    return batch.targets[:, :-1]
+    return _with_a_label(batch, batch.targets)
+
+
+def _with_a_label(batch: Batch, by_position: Tensor) -> Tensor:
+    """Labels that are shifted leave none for the last position."""
+    return by_position[:, :-1] if batch.shifts_labels else by_position

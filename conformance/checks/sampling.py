@@ -9,6 +9,7 @@ from torch import Tensor
 
 from conformance.compare.distributions import Filters, distribution_problem
 from conformance.families.features import SAMPLING_FILTERS
+from conformance.families.prompts import START, prompts_of, tensors_of
 from conformance.families.subject import Subject
 from conformance.findings import Failure
 from conformance.judge import decoding
@@ -28,6 +29,7 @@ _FILTERS = Filters(temperature=0.6, top_k=8, top_p=0.7, repetition_penalty=1.7)
 
 
 def run(trial: Trial) -> None:
+    decoding.require_known_prompts(trial.case.subject)
     trial.build_port()
     for temperature in (_HOT, _COLD):
         _judge(trial, {"do_sample": True, "temperature": temperature, "top_k": _TOP_K, "top_p": 1.0})
@@ -60,19 +62,20 @@ def _judge_distribution(trial: Trial) -> None:
     """One token for many copies of one prompt."""
     subject = trial.case.subject
     one: dict[str, Any] = decoding.prompt_arguments(subject, "prompts", 0) | {"max_new_tokens": 1}
-    one |= {name: one[name][1:2, -_PROMPT_LENGTH:] for name in ("input_ids", "attention_mask")}
+    end = slice(-_PROMPT_LENGTH if "input_ids" in one else None, None)
+    one |= {name: value[1:2, end] for name, value in tensors_of(one).items()}
     truth = _follow(subject, "one prompt", one, torch.zeros(1, 1, dtype=torch.long))
     if _may_route_otherwise(trial, truth):
         return
-    many: dict[str, Any] = one | {
-        name: one[name].repeat(_DRAWS, 1) for name in ("input_ids", "attention_mask")
-    }
+    many = one | {name: value.repeat_interleave(_DRAWS, 0) for name, value in tensors_of(one).items()}
+    if START in one:  # some strip the padding, and raise if the one token that they drew was that
+        many["pad_token_id"] = int(truth.logits.value.argmin())
     many |= {"do_sample": True, "output_scores": True, **vars(_FILTERS)}
     for method, title in decoding.loops(trial).items():
         for by_rank in _draw(trial, method, [many] * trial.case.mesh.data_shards):
             for rank, decoded in by_rank.items():
                 problem = distribution_problem(
-                    truth.logits, one["input_ids"], _FILTERS, decoded.tokens[:, 0], decoded.first_scores
+                    truth.logits, prompts_of(one), _FILTERS, decoded.tokens[:, 0], decoded.first_scores
                 )
                 if problem:
                     message = f"{title} samples from another distribution than the reference, with {_FILTERS}"

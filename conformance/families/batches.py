@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 
 from conformance.families import features
+from conformance.families.heads import Head
 from conformance.families.image_layouts import draw_images, placeholder_id, tower_config
 from conformance.families.reference import has_experts, reference_config
+from conformance.families.signals import draw_signal, stretched
+from conformance.families.signatures import (
+    class_count,
+    is_decoder_only,
+    is_encoder_decoder,
+    main_input,
+    takes,
+)
 from conformance.families.subject import PIXEL_ARGUMENTS, ImageInputs, Subject
 from conformance.families.weights import draw, seeded
 from conformance.importing import load_object
@@ -25,11 +34,18 @@ _LENGTHS = {
     "right-padded": 16,
     "packed": 20,
     "prompts": 8,
+    "other prompts": 8,
     "one-token": 4,
     "far": 16,
     "prompt-masked": 12,
     "partly unlabelled": 12,
+    "labels alone": 12,
 }
+_UNPADDED = ("unmasked", "shorter unmasked", "prompt-masked", "partly unlabelled", "labels alone")
+# A decoder's rows are longer by this, so that no mix-up of its mask and the encoder's goes unseen.
+_DECODER_SURPLUS = 4
+# A classifier's batches, and their rows.
+_IMAGE_ROWS = {"images": 4, "more images": 8}
 # bfloat16 holds whole numbers only up to 256, and float16 up to 2048.
 _FAR_POSITION = 4001
 _USERS_BATCHES = ("first", "second")
@@ -57,16 +73,22 @@ _ON_ODD_SHARDS = {"one image": "no image", "a video and an image": "two images"}
 
 @dataclass
 class Batch:
-    """`real` marks the positions that are no padding. A language model's have `targets` for some of them."""
+    """`real` marks the positions that are no padding. A model with a head has `targets` for some of them.
+
+    Of an encoder-decoder, these are the decoder's positions, and of a classifier the rows.
+    """
 
     inputs: dict[str, Any]
     real: Tensor | None
     targets: Tensor | None
+    shifts_labels: bool = True
 
     @property
     def labels(self) -> Tensor | None:
-        """For `labels=`, which the model shifts. A pad's prediction of the first real token is left out."""
-        return None if self.targets is None else self.targets.roll(1, dims=1)
+        """For `labels=`, which a decoder shifts. A pad's prediction of the first real token is left out."""
+        if self.targets is None or not self.shifts_labels:
+            return self.targets
+        return self.targets.roll(1, dims=1)
 
     @property
     def pixels(self) -> Tensor | None:
@@ -81,18 +103,26 @@ class Batch:
 def batch_names(subject: Subject) -> list[str]:
     if subject.family.batch_builder:
         return list(_USERS_BATCHES)
-    names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded", "packed"]
+    if subject.family.head is Head.IMAGE_CLASSIFICATION:
+        return list(_IMAGE_ROWS)
+    names = ["one-token"] * has_experts(subject) + ["unmasked", "left-padded", "right-padded"]
+    names += ["packed"] * is_decoder_only(subject)
     if (asked := [name for name in names if is_asked(subject, name)]) != names:
         asked.insert(asked.index("unmasked") + 1, "shorter unmasked")  # so that there are some to accumulate
     return asked + ["mixed images"] * subject.trains_on_images
 
 
 def is_asked(subject: Subject, batch: str) -> bool:
+    if subject.family.head is Head.IMAGE_CLASSIFICATION and batch in features.OF_BATCH:
+        return False
+    if batch in ("packed", "far") and not is_decoder_only(subject):  # they are made of position_ids
+        return False
     return features.OF_BATCH.get(batch) not in subject.declined
 
 
 def asked_or_unmasked(subject: Subject, batch: str) -> str:
-    return batch if is_asked(subject, batch) else "unmasked"
+    plain = "images" if subject.family.head is Head.IMAGE_CLASSIFICATION else "unmasked"
+    return batch if is_asked(subject, batch) else plain
 
 
 def image_sets(subject: Subject) -> dict[str, ImageSet]:
@@ -103,6 +133,40 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
     generator = seeded(subject.seed, name, shard)
     if builder := subject.family.batch_builder:
         return _users_batch(subject, load_object(builder)(_USERS_BATCHES.index(name), generator))
+    if subject.family.head is Head.IMAGE_CLASSIFICATION:
+        return _labelled_images(subject, name, shard, generator)
+    inputs = _inputs(subject, name, shard, generator)
+    side = "decoder_" if "decoder_input_ids" in inputs else ""
+    if features.LEFT_PADDING in subject.declined and name != "right-padded":
+        masks = inputs.keys() & {"attention_mask", "decoder_attention_mask"}
+        inputs |= {key: torch.ones_like(inputs[key]) for key in masks}
+    ids = inputs[f"{side}input_ids"]
+    real = inputs.get(f"{side}attention_mask", torch.ones_like(ids)).bool()
+    # Later shards have fewer targets, so that a mean of the ranks' means is wrong.
+    counted = real & (torch.randint(8 + 2 * shard, ids.shape, generator=generator) < 7)
+    if name in ("prompt-masked", "partly unlabelled"):  # only the last cp rank has a label
+        counted[:, :-3], counted[-1, -2:], counted[0] = False, True, False
+        counted &= name == "prompt-masked" or shard % 2 == 0
+    targets = torch.randint(class_count(subject), ids.shape, generator=generator)
+    if name == "labels alone" or name.endswith("prompts"):  # the model makes its decoder's ids itself
+        inputs = {key: value for key, value in inputs.items() if not key.startswith("decoder_")}
+    return Batch(inputs, real, targets.masked_fill(~counted, IGNORED), is_decoder_only(subject))
+
+
+def _labelled_images(subject: Subject, name: str, shard: int, generator: torch.Generator) -> Batch:
+    rows = _IMAGE_ROWS.get(name, _ROWS) - subject.variant.odd_lengths
+    pixels, _ = draw_signal(main_input(subject), reference_config(subject), rows, 0, generator)
+    targets = torch.randint(class_count(subject), (rows,), generator=generator)
+    targets[: min(shard, rows - 1)] = IGNORED  # later shards have fewer
+    if name == "prompt-masked":
+        targets[:-1] = IGNORED
+    elif name == "partly unlabelled" and shard % 2:
+        targets[:] = IGNORED
+    inputs = {main_input(subject): pixels.to(getattr(torch, subject.dtype))}
+    return Batch(inputs, torch.ones(rows, dtype=torch.bool), targets, shifts_labels=False)
+
+
+def _inputs(subject: Subject, name: str, shard: int, generator: torch.Generator) -> dict[str, Any]:
     config = reference_config(subject)
     if name in IMAGE_SETS:
         # Every other data shard goes without a kind of input that the others have.
@@ -118,23 +182,43 @@ def make_batch(subject: Subject, name: str, shard: int) -> Batch:
         inputs = _first_row_as_video(config, inputs, len(images[0])) if "video" in name else inputs
     else:
         inputs = _text(subject, config, name, generator)
+        if is_encoder_decoder(subject):
+            inputs = _for_both_stacks(subject, config, name, inputs, generator)
+        elif subject.family.head is Head.MASKED_LM:
+            inputs |= _token_types(subject, config, inputs["input_ids"])
         if subject.variant.odd_lengths:  # and row counts that no mesh divides
             rows = 1 if name == "packed" else _ROWS - 1
             inputs = {
-                key: value[..., :rows, :] if isinstance(value, Tensor) else value
+                key: value.narrow(-2 if key == "position_ids" else 0, 0, rows)
+                if isinstance(value, Tensor)
+                else value
                 for key, value in inputs.items()
             }
-    ids = inputs["input_ids"]
-    if features.LEFT_PADDING in subject.declined and name != "right-padded" and "attention_mask" in inputs:
-        inputs["attention_mask"] = torch.ones_like(ids)
-    real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
-    # Later shards have fewer targets, so that a mean of the ranks' means is wrong.
-    counted = real & (torch.randint(8 + 2 * shard, ids.shape, generator=generator) < 7)
-    if name in ("prompt-masked", "partly unlabelled"):  # only the last cp rank has a label
-        counted[:, :-3], counted[-1, -2:], counted[0] = False, True, False
-        counted &= name == "prompt-masked" or shard % 2 == 0
-    targets = torch.randint(config.get_text_config().vocab_size, ids.shape, generator=generator)
-    return Batch(inputs, real, targets.masked_fill(~counted, IGNORED))
+    return inputs
+
+
+def _for_both_stacks(
+    subject: Subject, config: Any, name: str, text: dict[str, Any], generator: torch.Generator
+) -> dict[str, Any]:
+    """The encoder reads `text`, or a signal padded like it. The decoder has its padding in other rows."""
+    source = text
+    if (argument := main_input(subject)) != "input_ids":
+        rows, tokens = text["input_ids"].shape
+        signal, length = draw_signal(argument, config, rows, tokens, generator)
+        source = {argument: signal.to(getattr(torch, subject.dtype))}
+        if length and "attention_mask" in text:
+            source["attention_mask"] = stretched(text["attention_mask"], length)
+    own = _text(subject, config, name, generator, _DECODER_SURPLUS)
+    return source | {f"decoder_{key}": value.roll(1, 0) for key, value in own.items()}
+
+
+def _token_types(subject: Subject, config: Any, ids: Tensor) -> dict[str, Tensor]:
+    """Two segments, which meet at another place in each row."""
+    count = getattr(config, "type_vocab_size", None)
+    if not (takes(subject, "token_type_ids") and isinstance(count, int) and count > 1):
+        return {}
+    is_second = torch.arange(ids.shape[1]) > ids.shape[1] // 3 + torch.arange(len(ids))[:, None]
+    return {"token_type_ids": is_second * (count - 1)}
 
 
 def _users_batch(subject: Subject, made: Any) -> Batch:
@@ -165,11 +249,13 @@ def _first_row_as_video(config: Any, inputs: dict[str, Any], images: int) -> dic
     }
 
 
-def _text(subject: Subject, config: Any, name: str, generator: torch.Generator) -> dict[str, Any]:
-    length = 1 if name == "one-token prompts" else _LENGTHS[name] + subject.variant.odd_lengths
+def _text(
+    subject: Subject, config: Any, name: str, generator: torch.Generator, surplus: int = 0
+) -> dict[str, Any]:
+    length = surplus + (1 if name == "one-token prompts" else _LENGTHS[name] + subject.variant.odd_lengths)
     ids = _token_ids(config, (_ROWS, length), generator)
     positions = torch.arange(length).expand(_ROWS, -1)
-    if name in ("unmasked", "shorter unmasked", "one-token prompts", "prompt-masked", "partly unlabelled"):
+    if name in (*_UNPADDED, "one-token prompts"):
         return {"input_ids": ids}
     if name == "far":
         limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf

@@ -6,17 +6,25 @@ from typing import Any
 import transformers
 from torch import nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from conformance.families.heads import Head
 from conformance.families.subject import CustomCode, Family, Subject
+
+
+@functools.cache
+def class_names(head: Head) -> dict[str, str]:
+    """By model type. Of several, transformers takes the first unless a config names another."""
+    table = getattr(modeling_auto, head.table)
+    return {model_type: names if isinstance(names, str) else names[0] for model_type, names in table.items()}
 
 
 def config_class_of(family: Family) -> Any:
     if family.code:
         return _custom_classes(family.code, family.name)[0]
-    return transformers.CONFIG_MAPPING[family.name]
+    return transformers.CONFIG_MAPPING[family.model_type]
 
 
 def model_from_config(subject: Subject, config: Any, **options: Any) -> nn.Module:
@@ -32,9 +40,8 @@ def model_from_checkpoint(subject: Subject, config: Any, **options: Any) -> Any:
 
 
 def _auto_class(subject: Subject) -> Any:
-    if subject.packs_patches or subject.family.name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+    head = Head.IMAGE_TEXT if subject.packs_patches else subject.family.head
+    return getattr(transformers, head.auto_class)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The ways in which a model may take its images. Discovery finds the one that fits by trying them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ def draw_images(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.G
 def _squares(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
     """All of one size, as for CLIP."""
     tower = tower_config(config)
-    pixels = draw((len(sizes), _channels(tower), tower.image_size, tower.image_size), generator)
+    side = _side(tower.image_size)
+    pixels = draw((len(sizes), _channels(tower), side, side), generator)
     if form.tokens_field:
         return Images(pixels, [getattr(config, form.tokens_field)] * len(sizes), {})
     return Images(pixels, [_tokens_per_side(form, tower) ** 2] * len(sizes), {})
@@ -92,8 +94,41 @@ def _crops(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Genera
     return Images(pixels, tokens, {"image_sizes": torch.tensor(grids) * crop, "image_attention_mask": mask})
 
 
+def _grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """All images' patches in one list, with each one's frames, height and width. A square makes a token."""
+    tower = tower_config(config)
+    merge = getattr(tower, "spatial_merge_size", form.stride)
+    grids = torch.tensor([[1, height * merge, width * merge] for height, width in sizes])
+    values = _channels(tower) * getattr(tower, "temporal_patch_size", 1) * tower.patch_size**2
+    pixels = draw((int(grids.prod(1).sum()), values), generator)
+    return Images(pixels, [height * width for height, width in sizes], {"image_grid_thw": grids})
+
+
+def _padded(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """Each image has its own size, within the largest."""
+    tower = tower_config(config)
+    own = torch.tensor(sizes) * getattr(config, "spatial_merge_size", 1) * tower.patch_size
+    pixels = draw((len(sizes), _channels(tower), *own.amax(0).tolist()), generator)
+    return Images(pixels, [height * width for height, width in sizes], {"image_sizes": own})
+
+
+def _tiles(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """An overview of each image, then the tiles of one of the config's grids. A token follows each line."""
+    tower = tower_config(config)
+    tile, side = tower.image_size, _tokens_per_side(form, tower)
+    smallest = sorted(config.image_grid_pinpoints, key=math.prod)[:2]
+    own = torch.tensor([smallest[(height > width) % len(smallest)] for height, width in sizes])
+    pixels = draw((len(sizes), 1 + int((own // tile).prod(1).max()), _channels(tower), tile, tile), generator)
+    tokens = [side**2 + down * side * (across * side + 1) for down, across in (own // tile).tolist()]
+    return Images(pixels, tokens, {"image_sizes": own})
+
+
 def _tokens_per_side(form: ImageInputs, tower: Any) -> int:
-    return int(-(-(tower.image_size // tower.patch_size) // form.stride))
+    return -(-(_side(tower.image_size) // _side(tower.patch_size)) // form.stride)
+
+
+def _side(size: int | Sequence[int]) -> int:
+    return size if isinstance(size, int) else size[0]
 
 
 def _channels(tower: Any) -> int:
@@ -107,4 +142,9 @@ LAYOUTS: dict[str, Callable[[ImageInputs, Any, Sizes, torch.Generator], Images]]
     "crops": _crops,
     "patches": _patches,
     "squares": _squares,
+    "grids": _grids,
+    "padded": _padded,
+    "tiles": _tiles,
 }
+# These are tried only on a model whose `forward` takes the argument.
+NEEDED_ARGUMENTS = {"grids": "image_grid_thw", "padded": "image_sizes", "tiles": "image_sizes"}

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from conformance.families.heads import Head
+
 # Config fields, with dots for nested ones, and their values as JSON.
 Fields = tuple[tuple[str, str], ...]
 
@@ -102,6 +104,15 @@ class Family:
     has_experts: bool = False
     # Custom code for another version of transformers often trains, but fails in `generate`.
     generates: bool = True
+    head: Head = Head.CAUSAL_LM
+
+    @property
+    def model_type(self) -> str:
+        return self.name.removesuffix(self.head.suffix)
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.generates and self.head.generates and not self.batch_builder
 
 
 # Under `--hp-family all`, the subject of the layout cases that judge every rule. It has no model.

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from conformance.compare.bounds import Expected, distance
 from conformance.families.batches import make_batch
+from conformance.families.prompts import DECODER_OPTIONS, START, decoder_options, prompts_of, tensors_of
+from conformance.families.signatures import is_encoder_decoder
 from conformance.families.subject import Subject
 from conformance.findings import Failure, Skip, name_ranks
 from conformance.judge.locating import Replay, locate_forward
 from conformance.judge.trial import Trial
 from conformance.ports.contract import prefix_length
-from conformance.reference.expectations import expect
+from conformance.reference.expectations import exact_reference, expect
 from conformance.reference.routing import Routing
 from conformance.worker import on_rank
 from conformance.worker.rows import malformed
@@ -58,6 +60,11 @@ class Truth:
 def loops(trial: Trial) -> dict[str, str]:
     """The port's methods that decode, and what findings call them."""
     own = {"generate_with_own_loop": "the port's own loop"} if "generate_with_own_loop" in trial.hooks else {}
+    if own and is_encoder_decoder(trial.case.subject):
+        trial.notes.append(
+            "generate_with_own_loop continues a prompt, so an encoder-decoder ran generate only"
+        )
+        own = {}
     return {"generate": "generate", **own}
 
 
@@ -65,9 +72,26 @@ def prompt_arguments(subject: Subject, name: str, shard: int) -> dict[str, Any]:
     if subject.family.batch_builder:
         raise Skip("the family has batches of its own, and so no prompts")
     inputs = make_batch(subject, name, shard).inputs
-    if "attention_mask" not in inputs:  # then `generate` would take the pad id for padding
+    # Without a mask, `generate` would take the pad id for padding.
+    if "input_ids" in inputs and "attention_mask" not in inputs:
         inputs["input_ids"] += inputs["input_ids"] == _PLAIN["pad_token_id"]
-    return {**inputs, **_PLAIN}
+    return {**inputs, **_PLAIN, **decoder_options(subject)}
+
+
+def on_reference(reference: Any, arguments: dict[str, Any]) -> Any:
+    """It may compute in another dtype than the port, and not every model casts its own inputs."""
+    floats = {name: each for name, each in tensors_of(arguments).items() if each.is_floating_point()}
+    return reference.generate(**arguments | {name: each.to(reference.dtype) for name, each in floats.items()})
+
+
+def require_known_prompts(subject: Subject) -> None:
+    """A checkpoint's generation config may put a language and a task after the start token."""
+    if subject.checkpoint and START in (arguments := prompt_arguments(subject, "prompts", 0)):
+        result = on_reference(exact_reference(subject), arguments)
+        if result.sequences.shape[1] != 1 + len(result.logits):
+            raise Skip(
+                "the checkpoint's generate begins with tokens of its own, so its steps can't be followed"
+            )
 
 
 def follow(subject: Subject, arguments: dict[str, Any], tokens: Tensor) -> Truth:
@@ -94,7 +118,7 @@ def decode_on_port(
 
 def decoded_from(result: Any, arguments: dict[str, Any]) -> Decoded:
     """Of a beam search, the logits are those that the best beams got."""
-    prompts, sequences = arguments["input_ids"], whole(getattr(result, "sequences", result))
+    prompts, sequences = prompts_of(arguments), whole(getattr(result, "sequences", result))
     if (
         not isinstance(sequences, Tensor)
         or sequences.ndim != 2
@@ -103,7 +127,8 @@ def decoded_from(result: Any, arguments: dict[str, Any]) -> Decoded:
         raise malformed("tokens", "the result of generate does not begin with the prompts")
     steps = [whole(step) for step in getattr(result, "logits", None) or ()]
     if steps and (beams := getattr(result, "beam_indices", None)) is not None:
-        steps = [step[beam] for step, beam in zip(steps, whole(beams).T, strict=False)]
+        if len(steps[0]) > len(sequences):  # or else the model has picked them already
+            steps = [step[beam] for step, beam in zip(steps, whole(beams).T, strict=False)]
     elif arguments.get("num_beams", 1) > 1:  # those of all beams, with no word of which one won
         steps = []
     scores = getattr(result, "scores", None)
@@ -165,12 +190,12 @@ def locate_in_decoding(
 
 
 def _forced(arguments: dict[str, Any], tokens: Tensor, reference: Any, **options: Any) -> Tensor:
-    start = arguments["input_ids"].shape[1]
+    start = prompts_of(arguments).shape[1]
 
     def force(input_ids: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, input_ids.shape[1] - start, None], 0)
 
-    inputs = {name: value for name, value in arguments.items() if name in _PLAIN or isinstance(value, Tensor)}
+    inputs = {name: value for name, value in arguments.items() if name in (*_PLAIN, *DECODER_OPTIONS)}
+    inputs |= tensors_of(arguments) | {"logits_processor": transformers.LogitsProcessorList([force])}
     inputs.update(do_sample=False, num_beams=1, max_new_tokens=tokens.shape[1], **options)
-    steps = reference.generate(**inputs, logits_processor=transformers.LogitsProcessorList([force])).logits
-    return torch.stack(steps, 1)
+    return torch.stack(on_reference(reference, inputs).logits, 1)

@@ -26,16 +26,17 @@ from conformance.ranks.worker import is_harness_file
 from conformance.reference.precision import runnable
 
 
-def model_types() -> tuple[list[str], list[str]]:
-    """All causal-LM types, and those with a tensor-parallel plan."""
-    return list(discovery.causal_lm_types()), list(discovery.types_with_tp_plan())
+def model_types() -> tuple[dict[str, str], list[str]]:
+    """Each name that discovery takes, with its family's own, and the types with a tensor-parallel plan."""
+    names = {typed: named.name for typed, named in discovery.discoverable_families().items()}
+    return names, discovery.types_with_tp_plan()
 
 
-def family_of(model_type: str) -> Family:
+def family_of(name: str) -> Family:
     try:
-        return discovery.discover_family(model_type)
+        return discovery.discover_family(name)
     except Skip as skip:
-        return Family(model_type, skip_reason=str(skip))
+        return Family(name, skip_reason=str(skip), head=discovery.discoverable_families()[name].head)
 
 
 def shrunk_family(blank: Family, stored: dict[str, Any], overrides: Fields, seconds: float) -> Family | str:

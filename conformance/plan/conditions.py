@@ -19,8 +19,8 @@ _WITHOUT = "_without_"
 # What can trouble each axis, by the condition's name. Every condition can trouble tp.
 _TROUBLES = {
     "pp": r"tie_word_embeddings|mlp_only_layers|sequence_length",
-    "dp": r"sequence_length",
-    "fsdp": r"vocab_size|intermediate_size|tie_word_embeddings",
+    "dp": r"sequence_length|batch_size",
+    "fsdp": r"vocab_size|num_labels|intermediate_size|tie_word_embeddings",
     "cp": r"sequence_length|window|bidirectional|rope|softcap|^num_key_value_heads$",
     "sp": r"sequence_length|bias",
     "ep": r"experts|moe_|norm_topk_prob|mlp_only_layers",

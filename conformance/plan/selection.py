@@ -64,7 +64,7 @@ def checks_of(family: Family) -> list[str]:
     absent = set(CHECKS) - {"layout"} if family == EVERY_RULE else set()
     if not (family.sees_images or family.tower or family.images):
         absent.add("encoder")
-    if family.batch_builder or not family.generates:
+    if not family.has_prompts:
         absent |= {"generation", "sampling"}
     return [check for check in CHECKS if check not in absent]
 

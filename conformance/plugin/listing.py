@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from conformance.families.heads import Head
 from conformance.families.subject import EVERY_RULE
 from conformance.judge.process import JudgeFailed, JudgeProcess
 from conformance.plan.cells import default_cells
@@ -49,7 +50,8 @@ def listing(request: Request) -> str:
             lines += textwrap.wrap(
                 "  ".join(names), 100, initial_indent=f"  {title:10}", subsequent_indent=" " * 12
             )
-    lines.append(
-        f"Any causal-LM model_type of transformers is a family too; {TP_PLAN_GROUP} is all with a TP plan."
-    )
+    lines += [
+        f"A model_type of transformers is a family too; {TP_PLAN_GROUP} is all with a TP plan.",
+        f"TYPE.HEAD picks a head, TYPE the first it has: {'  '.join(head.suffix for head in Head)}",
+    ]
     return "\n".join(lines)

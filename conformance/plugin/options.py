@@ -19,9 +19,7 @@ class Option:
         return pytest.UsageError(f"{self.flag} {value}: {problem}")
 
 
-FAMILY = Option(
-    "--hp-family", "hp_families", "NAME", "a family, a group, all, or any causal-LM model_type", True
-)
+FAMILY = Option("--hp-family", "hp_families", "NAME", "a family, a group, all, or a model_type[.head]", True)
 PORT = Option(
     "--hp-port",
     "hp_ports",

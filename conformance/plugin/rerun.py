@@ -30,7 +30,10 @@ def rerun_line(request: Request, case: Case, earlier_checks: Sequence[str] = ())
     """For the folder in which pytest was started, where the same ini file applies."""
     subject = case.subject
     is_users_model = subject.checkpoint or subject.family.shrinkage
-    words = ["pytest"] if is_users_model else ["pytest", "--hp-family", subject.family.name]
+    names_a_head = subject.family.name != subject.family.model_type
+    words = (
+        ["pytest", "--hp-family", subject.family.name] if names_a_head or not is_users_model else ["pytest"]
+    )
     # `inventory` maps the shards, for which a later check would give up the port that has run.
     checks = ",".join(["inventory", *earlier_checks, case.check]) if earlier_checks else case.check
     words += ["--hp-variant", subject.variant.name, "--hp-mesh", str(case.mesh), "--hp-check", checks]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from conformance.families.batches import IGNORED, Batch, make_batch
-from conformance.families.reference import reference_config
+from conformance.families.signatures import class_count
 from conformance.families.subject import Subject
 from conformance.families.weights import draw, seeded
 from conformance.findings import Failure, Refusal
@@ -44,6 +44,8 @@ class Rows:
         if self.port.takes_tokens:
             if "input_ids" not in batch.inputs:
                 raise Refusal("the port takes tokens, and the family's batches have no input_ids")
+            if not batch.shifts_labels:  # an encoder attends to padding on the right too
+                raise Refusal("the port takes tokens alone, and a model with an encoder needs its mask")
             batch.inputs = {"input_ids": batch.inputs["input_ids"]}
         return Batch(**on_device(vars(batch)))
 
@@ -110,7 +112,7 @@ class Rows:
         )
 
     def _logits(self, targets: Tensor, output: Any) -> Tensor:
-        shape = (*targets.shape, reference_config(self.subject).get_text_config().vocab_size)
+        shape = (*targets.shape, class_count(self.subject))
         found = output if isinstance(output, Tensor) else getattr(output, "logits", None)
         if self.port.split_logits and isinstance(found, Tensor) and not isinstance(found, DTensor):
             found = logits.joined(found, self.port.split_logits, shape)

@@ -59,8 +59,9 @@ class Trace:
             # The view's gradient is what this module alone sends back.
             arguments[key] = arguments[key].view_as(arguments[key])
         if running_node() is None:  # not a checkpoint's second run
-            if not self._entered and isinstance(kwargs.get("attention_mask"), Tensor):
-                self.masks.append(kwargs["attention_mask"].bool())
+            if not self._entered:
+                masks = map(kwargs.get, ("attention_mask", "decoder_attention_mask"))
+                self.masks += [mask.bool() for mask in masks if isinstance(mask, Tensor)]
             self._calls[name] += 1
             if key is not None:
                 self._record(Point(name, self._calls[name], INPUT), arguments[key])

@@ -12,52 +12,58 @@ import torch
 import transformers
 
 from conformance.families import usage
+from conformance.families.discovery import other_heads
 from conformance.families.discovery.config_fields import Values, nested_configs
 from conformance.families.discovery.hard_variants import hard_variants
 from conformance.families.discovery.images import image_inputs, small_tower, takes_pixels
-from conformance.families.discovery.model_types import causal_lm_types
+from conformance.families.discovery.model_types import discoverable_families
 from conformance.families.discovery.probing import Probe, Unusable, run_forward, uses_images
 from conformance.families.discovery.proposals import Proposal
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.discovery.switches import switches
+from conformance.families.heads import Head
 from conformance.families.reference import has_experts, reference_config
+from conformance.families.signatures import is_decoder_only, is_encoder_decoder
 from conformance.families.subject import BASE, Family, Fields, Subject, Variant, as_fields
 from conformance.findings import Skip
 
 _ODD_LENGTHS = Variant("sequence_length", odd_lengths=True)
+# A classifier's batches have no length but that.
+_ODD_ROWS = Variant("batch_size", odd_lengths=True)
 
 
-def discover_family(model_type: str, fields: Fields | None = None) -> Family:
-    """Without `fields`, shrinks the default config. Raises `Skip` if no small reference works."""
-    if model_type not in causal_lm_types():
-        raise Skip(f"transformers has no causal language model of type {model_type!r}")
+def discover_family(name: str, fields: Fields | None = None) -> Family:
+    """Of `TYPE` or `TYPE.HEAD`. Without `fields`, shrinks the default config. Raises `Skip` if none works."""
+    if name not in discoverable_families():
+        raise Skip(f"transformers has no model {name!r} with a head that the judge knows")
     with without_side_effects():
-        subject, base = _base(model_type, fields)
+        subject, base = _base(name, fields)
         return replace(
             subject.family, variants=(BASE, *_variants(subject, base), *_usages(subject, base.model))
         )
 
 
-def _base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
-    subject, probe = _working_base(model_type, fields)
+def _base(name: str, fields: Fields | None) -> tuple[Subject, Probe]:
+    named = discoverable_families()[name]
+    subject, probe = _working_base(Family(named.name, head=named.head), fields)
     if takes_pixels(probe.model) and (seeing := with_images(subject, shrinks=fields is None)):
         return seeing
     return subject, probe
 
 
-def _working_base(model_type: str, fields: Fields | None) -> tuple[Subject, Probe]:
+def _working_base(blank: Family, fields: Fields | None) -> tuple[Subject, Probe]:
     # A model can fail in any way on a config that its authors never tried.
     try:
-        candidates = [fields] if fields is not None else _shrunk(model_type)
+        candidates = [fields] if fields is not None else _shrunk(blank)
     except Exception as error:
-        raise Skip(f"{model_type} has no default config to shrink: {describe(error)}") from error
+        raise Skip(f"{blank.name} has no default config to shrink: {describe(error)}") from error
     errors = []
     for candidate in candidates:
         try:
-            return working_probe(Subject(Family(model_type, candidate)))
+            return working_probe(Subject(replace(blank, fields=candidate)))
         except Exception as error:
             errors.append(error)
-    raise Skip(f"no small config of {model_type} works: {describe(errors[-1])}") from errors[-1]
+    raise Skip(f"no small config of {blank.name} works: {describe(errors[-1])}") from errors[-1]
 
 
 def working_probe(subject: Subject) -> tuple[Subject, Probe]:
@@ -80,9 +86,11 @@ def run_conditions(subject: Subject, model: Any) -> list[Variant]:
 def with_images(subject: Subject, shrinks: bool) -> tuple[Subject, Probe] | None:
     """None if no batch with images works. The judge then lists the tower's weights as unreached."""
     family = subject.family
+    if not is_decoder_only(subject):  # the layouts put images among a decoder's tokens
+        return None
     try:
         if shrinks:
-            tower = as_fields(small_tower(transformers.CONFIG_MAPPING[family.name]()))
+            tower = as_fields(small_tower(transformers.CONFIG_MAPPING[family.model_type]()))
             family = replace(family, fields=tuple(dict(family.fields + tower).items()))
         model = run_forward(replace(subject, family=family)).model
     except Exception:
@@ -97,20 +105,24 @@ def with_images(subject: Subject, shrinks: bool) -> tuple[Subject, Probe] | None
     return None
 
 
-def _shrunk(model_type: str) -> list[Fields]:
-    default = transformers.CONFIG_MAPPING[model_type]()
+def _shrunk(blank: Family) -> list[Fields]:
+    default = transformers.CONFIG_MAPPING[blank.model_type]()
+    if blank.head is not Head.CAUSAL_LM:
+        return [as_fields(values) for values in other_heads.candidates(default, blank.head)]
     return [as_fields(shrink(default, keep_text_tokens)) for keep_text_tokens in (False, True)]
 
 
 def _odd_lengths(subject: Subject) -> Iterator[Variant]:
-    if _changes_and_works(replace(subject, variant=_ODD_LENGTHS), None):
-        yield _ODD_LENGTHS
+    odd = _ODD_ROWS if subject.family.head is Head.IMAGE_CLASSIFICATION else _ODD_LENGTHS
+    if _changes_and_works(replace(subject, variant=odd), None):
+        yield odd
 
 
 def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
     yield from _odd_lengths(subject)
     config = reference_config(subject)
-    decoder = config.get_text_config()
+    classifies = subject.family.head is Head.IMAGE_CLASSIFICATION
+    decoder = getattr(config, "vision_config", config) if classifies else config.get_text_config()
     prefix = next((f"{name}." for name, nested in nested_configs(config).items() if nested is decoder), "")
     values = {
         key.removeprefix(prefix): json.loads(text)
@@ -118,14 +130,19 @@ def _variants(subject: Subject, base: Probe) -> Iterator[Variant]:
         if key.startswith(prefix)
     }
     found: dict[str, Variant] = {}
-    for proposal in (*hard_variants(decoder), *switches(decoder, values)):
+    if classifies:
+        yield Variant("num_labels", as_fields({"num_labels": other_heads.CLASSES - 1}), about_sizes=True)
+    for proposal in (*hard_variants(decoder, is_encoder_decoder(subject)), *switches(decoder, values)):
         if proposal.name not in found and (variant := _first_sound(subject, base, proposal, prefix)):
             found[proposal.name] = variant
     yield from found.values()
 
 
 def _usages(subject: Subject, model: Any) -> Iterator[Variant]:
-    yield from (usage.FROZEN, usage.FLOAT32)
+    # Freezing asks for the embeddings, which not every classifier has.
+    if subject.family.head.generates or _changes_and_works(replace(subject, variant=usage.FROZEN), None):
+        yield usage.FROZEN
+    yield usage.FLOAT32
     if model.supports_gradient_checkpointing:
         yield usage.CHECKPOINTED
     doubtful = [usage.LOADED, *(usage.OF_EXPERTS if has_experts(subject) else ())]

@@ -15,14 +15,14 @@ from conformance.families.discovery.config_fields import (
 from conformance.families.discovery.proposals import Proposal
 
 
-def hard_variants(config: Any) -> Iterator[Proposal]:
+def hard_variants(config: Any, has_two_stacks: bool) -> Iterator[Proposal]:
     yield Proposal(
         "tie_word_embeddings", [{"tie_word_embeddings": not current_value(config, "tie_word_embeddings")}]
     )
     yield Proposal("pad_token_id", [{"pad_token_id": 61}])
     # Several models read head_dim although their config doesn't declare it. Partial rotation may need 16.
     yield Proposal("head_dim", [_with_twins(config, {"head_dim": size}) for size in (12, 16, 32)])
-    yield from _head_counts(config)
+    yield from _head_counts(config, has_two_stacks)
     vocabularies = _counts(config, r"(unpadded_)?vocab_size(_per_layer_input)?")
     yield _sizes("vocab_size", dict.fromkeys(vocabularies, 97))
     for name in _counts(config, rf"\w*intermediate_size\w*|{sizes.MLP_WIDTH}|{sizes.EXPERT_WIDTH}"):
@@ -34,11 +34,12 @@ def hard_variants(config: Any) -> Iterator[Proposal]:
     yield from _expert_counts(config)
 
 
-def _head_counts(config: Any) -> Iterator[Proposal]:
+def _head_counts(config: Any, has_two_stacks: bool) -> Iterator[Proposal]:
     heads, kv_heads, hidden = (
         own_name(config, name) for name in ("num_attention_heads", "num_key_value_heads", "hidden_size")
     )
-    grouped = kv_heads in declared_defaults(config)
+    grouped = kv_heads in declared_defaults(config) and not (has_two_stacks and kv_heads == heads)
+    of_stacks = _counts(config, r"\w*(de|en)coder_\w*attention_heads") if has_two_stacks else []
     if grouped:
         yield _sizes("num_key_value_heads", _with_twins(config, {kv_heads: 1}))
         # At tp=4, pairs of ranks share a key/value head.
@@ -49,7 +50,9 @@ def _head_counts(config: Any) -> Iterator[Proposal]:
         # Where other sizes are tied to the hidden size, it has to stay.
         widths: list[Values] = [{hidden: 8 * count, **_mamba_heads(config, count)}, {}]
         attempts = [
-            _with_twins(config, {heads: count, **group, **width}) for width in widths for group in groups
+            _with_twins(config, {**dict.fromkeys([heads, *of_stacks], count), **group, **width})
+            for width in widths
+            for group in groups
         ]
         yield _sizes(name, *attempts)
 

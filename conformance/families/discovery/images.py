@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.families.discovery.config_fields import Values, declared_defaults, is_count
 from conformance.families.discovery.shrinking import shrink
-from conformance.families.image_layouts import LAYOUTS, tower_config
+from conformance.families.image_layouts import LAYOUTS, NEEDED_ARGUMENTS, tower_config
 from conformance.families.subject import PIXEL_ARGUMENTS, ImageInputs
 
 _MARKERS = ("mm_token_type_ids", "token_type_ids")
@@ -58,11 +58,14 @@ def image_inputs(model: Any) -> Iterator[ImageInputs]:
 def _layouts(model: Any) -> Iterator[ImageInputs]:
     marker = next(iter(_arguments(model, _MARKERS)), None)
     counts = [name for name in declared_defaults(model.config) if re.fullmatch(_TOKENS_PER_IMAGE, name)]
+    unfit = {layout for layout, needed in NEEDED_ARGUMENTS.items() if not _arguments(model, (needed,))}
     for argument in _arguments(model, PIXEL_ARGUMENTS):
         for name in counts:
             yield ImageInputs("squares", argument, marker, tokens_field=name)
         for stride in _STRIDES:
-            yield from (ImageInputs(layout, argument, marker, stride) for layout in LAYOUTS)
+            yield from (
+                ImageInputs(layout, argument, marker, stride) for layout in LAYOUTS if layout not in unfit
+            )
 
 
 def _arguments(model: Any, names: tuple[str, ...]) -> list[str]:

@@ -1,11 +1,20 @@
-"""The causal language models that the installed transformers has."""
+"""The model types that the installed transformers has."""
+
+import functools
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from conformance.families.classes import class_names
+from conformance.families.heads import Head, Named, family_names
+
+
+@functools.cache
+def discoverable_families() -> dict[str, Named]:
+    return family_names(class_names)
 
 
 def causal_lm_types() -> list[str]:
-    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    return sorted(class_names(Head.CAUSAL_LM))
 
 
 def types_with_tp_plan() -> list[str]:

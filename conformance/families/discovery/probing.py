@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.families.batches import IGNORED, make_batch
+from conformance.families.batches import IGNORED, asked_or_unmasked, make_batch
 from conformance.families.image_layouts import placeholder_id
+from conformance.families.prompts import START, decoder_options
 from conformance.families.reference import build_reference, count_weights
+from conformance.families.signatures import class_count, is_decoder_only
 from conformance.families.subject import Subject
 from conformance.families.weights import seeded
 
@@ -51,11 +53,15 @@ class Probe:
             return_dict_in_generate=True,
         )
         _require_finite("logits in generation", generated.logits)
+        if START in self.prompts and generated.sequences.shape[1] != 1 + len(generated.logits):
+            raise Unusable("its generate doesn't return the start token, and then a token for each step")
 
 
 def run_forward(subject: Subject) -> Probe:
     """On a left-padded batch, which breaks the most models. It has images if the subject takes them."""
     model = _build(subject)
+    if not is_decoder_only(subject):
+        return _run_with_an_encoder(subject, model)
     inputs = prompts = _text(subject, model)
     if images := subject.family.images:
         inputs = make_batch(subject, "mixed images", 0).inputs
@@ -70,6 +76,21 @@ def run_forward(subject: Subject) -> Probe:
     logits = output.logits[real].detach()
     _require_finite("logits and loss", [logits, output.loss])
     return Probe(model, _structure(model), prompts if subject.family.generates else None, logits, output.loss)
+
+
+def _run_with_an_encoder(subject: Subject, model: Any) -> Probe:
+    batch = make_batch(subject, asked_or_unmasked(subject, "left-padded"), 0)
+    output = model(**batch.inputs, labels=batch.labels)
+    assert batch.targets is not None
+    if output.logits.shape != (*batch.targets.shape, class_count(subject)):
+        raise Unusable(f"its logits have the shape {tuple(output.logits.shape)}, which its labels don't fit")
+    logits, loss, prompts = batch.at_real_positions(output.logits).detach(), output.loss, None
+    if options := decoder_options(subject):
+        alone = make_batch(subject, "labels alone", 0)
+        loss = loss + model(**alone.inputs, labels=alone.labels).loss
+        prompts = make_batch(subject, "prompts", 0).inputs | options if subject.family.generates else None
+    _require_finite("logits and loss", [logits, loss])
+    return Probe(model, _structure(model), prompts, logits, loss)
 
 
 def uses_images(subject: Subject, model: Any) -> bool:

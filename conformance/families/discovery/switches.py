@@ -27,6 +27,7 @@ _OFF_AT_ZERO = re.compile(r"shared_(experts|intermediate_size)$|per_layer_input$
 _THRESHOLD = re.compile(r"cap|clip|clamp|limit")
 _OTHER_CHOICES: dict[str, list[Any]] = {
     "position_embedding_type": ["rope"],
+    "feed_forward_proj": ["gated-gelu"],
     "topk_method": ["group_limited_greedy"],
     "expert_selection_fn": ["sigmoid"],
     "shared_expert_combination_strategy": ["sum"],

@@ -22,6 +22,7 @@ from conformance.families.discovery.family import (
     working_probe,
 )
 from conformance.families.discovery.images import takes_pixels
+from conformance.families.discovery.model_types import discoverable_families
 from conformance.families.discovery.probing import Probe, Unusable, uses_images
 from conformance.families.reference import has_experts, reference_config
 from conformance.families.shrinking.config import BOOKKEEPING, small_values
@@ -42,8 +43,10 @@ def shrunk_family(family: Family, stored: Values, overrides: Fields) -> Family:
             config_class_of(family)
         with _failing_as("transformers rejects the config"):
             config = _loaded(family, stored)
-        if not family.code:  # transformers takes some files for another type than they say
-            subject = Subject(replace(family, name=config.model_type))
+        # transformers takes some files for another type than they say.
+        if not family.code and config.model_type != family.model_type:
+            head = discoverable_families().get(config.model_type, family).head
+            subject = Subject(replace(family, name=config.model_type, head=head))
         with _failing_as("its model can't be built, even at full size"):
             model = outline_of(subject, config)
         with _failing_as("the small model doesn't work (--hp-config can set its fields)"):
@@ -135,7 +138,7 @@ def _tried(subject: Subject, overrides: Fields) -> tuple[Subject, Probe, list[st
             raise Unusable("its images don't reach the logits")
     elif takes_pixels(probe.model) and (seeing := with_images(subject, shrinks=False)):
         subject, probe = seeing
-    elif getattr(reference_config(subject), "vision_config", None):
+    elif subject.family.head.generates and getattr(reference_config(subject), "vision_config", None):
         notes.append("the vision tower is not judged, since no batch with images was found for it")
     return subject, probe, notes
 

@@ -37,7 +37,7 @@ def named_families(request: Request, judge: JudgeProcess) -> list[Family]:
         refuse_if_unlisted(typed, [*choices, TP_PLAN_GROUP])
         every_type, with_plan = ask_for_types()
         name = one_of(options.FAMILY, typed, [*choices, TP_PLAN_GROUP, *every_type])
-        for model_type in with_plan if name == TP_PLAN_GROUP else [name]:
+        for model_type in with_plan if name == TP_PLAN_GROUP else [every_type[name]]:
             families += choices.get(model_type) or [
                 judge.ask("conformance.judge.queries:family_of", model_type)
             ]

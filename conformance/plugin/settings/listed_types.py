@@ -1,27 +1,38 @@
-"""transformers' causal-LM types, read from its source, so that a misspelt family is told without torch."""
+"""transformers' model types, read from its source, so that a misspelt family is told without torch."""
 
+import functools
 import importlib.util
 import re
 from collections.abc import Collection
 from pathlib import Path
 
+from conformance.families.heads import Head, Named, family_names
 from conformance.plugin import options
 from conformance.plugin.settings.names import one_of
+from conformance.text import find_name
 
-IMAGE_TEXT_MODELS = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
 
-
-def listed_types(name: str = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES") -> list[str]:
-    """Empty if transformers keeps its table elsewhere."""
+@functools.cache
+def listed_families() -> dict[str, Named]:
+    """Empty if transformers keeps its tables elsewhere."""
     spec = importlib.util.find_spec("transformers")
     if not spec or not spec.origin:
-        return []
-    source = Path(spec.origin).parent / "models/auto/modeling_auto.py"
-    pattern = re.compile(rf"^{name} = .*?^\)", re.MULTILINE | re.DOTALL)
-    table = pattern.search(source.read_text("utf-8")) if source.is_file() else None
-    return re.findall(r'\(\s*"([^"]+)"\s*,', table[0]) if table else []
+        return {}
+    file = Path(spec.origin).parent / "models/auto/modeling_auto.py"
+    source = file.read_text("utf-8") if file.is_file() else ""
+
+    def classes_of(head: Head) -> dict[str, str]:
+        table = re.search(rf"^{head.table} = .*?^\)", source, re.MULTILINE | re.DOTALL)
+        return dict(re.findall(r'\(\s*"([^"]+)"\s*,[\s(]*"(\w+)"', table[0])) if table else {}
+
+    return family_names(classes_of)
 
 
 def refuse_if_unlisted(typed: str, choices: Collection[str]) -> None:
-    if types := listed_types():
-        one_of(options.FAMILY, typed, [*choices, *types])
+    if not (listed := listed_families()) or find_name(typed, [*choices, *listed]):
+        return
+    if model_type := find_name(typed.rpartition(".")[0], listed):
+        heads = [model_type + head.suffix for head in Head if model_type + head.suffix in listed]
+        if heads:
+            raise options.FAMILY.error(typed, f"{model_type} has no such head; it has {', '.join(heads)}")
+    one_of(options.FAMILY, typed, [*choices, *(each.name for each in listed.values())])

@@ -2,14 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from conformance.families.catalogue import FAMILIES
+from conformance.families.heads import Head
 from conformance.families.subject import CustomCode, Family
 from conformance.plugin import options
-from conformance.plugin.settings.listed_types import IMAGE_TEXT_MODELS, listed_types
+from conformance.plugin.settings.listed_types import listed_families
+from conformance.text import find_name
 
 _MAX_BYTES = 2**20
 _CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -32,23 +35,28 @@ class ModelConfig:
         config, causal_lm, with_images = map(classes.get, _CLASSES)
         return CustomCode(self.place, config, model) if (model := causal_lm or with_images) else None
 
-    def family(self, trusts_code: bool) -> Family:
-        """As in transformers, a type of its own is used in place of code that is not trusted."""
+    def family(self, trusts_code: bool, typed_families: Sequence[str]) -> Family:
+        """As in transformers, a type of its own is used in place of code that is not trusted.
+
+        One of `typed_families` may name another head of the type than its first.
+        """
         name = self.model_type
         if self.code and trusts_code:
             return Family(name, code=self.code)
-        if name in FAMILIES:
-            return FAMILIES[name]
-        known = listed_types()
-        if not known or name in known or name in listed_types(IMAGE_TEXT_MODELS):
-            return Family(name)
+        known = listed_families()
+        heads = [name + head.suffix for head in Head if name + head.suffix in known]
+        chosen = next(filter(None, (find_name(typed, heads) for typed in typed_families)), name)
+        if named := known.get(chosen):
+            return FAMILIES.get(named.name) or Family(named.name, head=named.head)
+        if not known or name in FAMILIES:
+            return FAMILIES.get(name) or Family(name)
         if self.code:
             raise ValueError(
                 f"its type {name} needs the custom code {self.code.model_class}, which has not been run; "
                 f"if you have read it and trust it, add {options.TRUST_REMOTE_CODE}"
             )
         raise ValueError(
-            f"transformers has no causal language model of type {name!r}, "
+            f"transformers has no causal language model of type {name!r}, nor one with another known head, "
             "and the config's auto_map names no AutoModelForCausalLM"
         )
 

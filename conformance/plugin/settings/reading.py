@@ -211,7 +211,9 @@ def _checkpoint_and_families(request: Request, judge: JudgeProcess) -> tuple[str
     checkpoint, family = _parsed(
         options.MODEL,
         typed,
-        lambda text: find_checkpoint(text, request.path(options.MODEL, text), request.trusts_remote_code),
+        lambda text: find_checkpoint(
+            text, request.path(options.MODEL, text), request.trusts_remote_code, request.names(options.FAMILY)
+        ),
     )
     _require_named(request, options.MODEL, family, judge)
     return checkpoint, [family]

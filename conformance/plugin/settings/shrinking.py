@@ -25,7 +25,7 @@ def shrunk_family(
         for name, layers in _layer_counts(config.values):
             if not 0 <= layers <= _MAX_LAYERS:
                 raise ValueError(f"{name} is {layers:,}, and a config may have up to {_MAX_LAYERS:,} layers")
-        blank = _blank_family(config, request.trusts_remote_code)
+        blank = _blank_family(config, request)
     except ValueError as error:
         raise options.SHRINK.error(typed, error) from None
     family = judge.ask("conformance.judge.queries:shrunk_family", blank, config.values, overrides, seconds)
@@ -44,12 +44,14 @@ def shrunk_family(
     return replace(family, shrinkage=replace(family.shrinkage, notes=tuple(notes)))
 
 
-def _blank_family(config: ModelConfig, trusts_code: bool) -> Family:
+def _blank_family(config: ModelConfig, request: Request) -> Family:
     """Without a config. The built-in types that have a tower all take images as Qwen does."""
-    known = config.family(trusts_code)
+    known = config.family(request.trusts_remote_code, request.names(options.FAMILY))
     is_built_in = known.name in FAMILIES and not known.code
     sees_images = known.sees_images or (is_built_in and bool(config.values.get("vision_config")))
-    return Family(known.name, code=known.code, sees_images=sees_images, crossed_mesh=known.crossed_mesh)
+    return Family(
+        known.name, code=known.code, sees_images=sees_images, crossed_mesh=known.crossed_mesh, head=known.head
+    )
 
 
 def _divided_otherwise(

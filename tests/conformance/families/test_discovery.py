@@ -142,6 +142,6 @@ def test_a_model_that_stays_large_is_skipped_without_allocation(model_type, fiel
     assert devices == {"meta"}
 
 
-def test_a_type_that_is_no_causal_lm_is_skipped():
-    with pytest.raises(Skip, match="no causal language model"):
-        discover_family("vit")
+def test_a_type_that_has_no_known_head_is_skipped():
+    with pytest.raises(Skip, match="no model 'detr' with a head that the judge knows"):
+        discover_family("detr")

@@ -32,7 +32,7 @@ TOWERS = {
 @functools.cache
 def base_of(model_type):
     """Without the search for variants, which takes most of discovery's time."""
-    with family._without_side_effects():
+    with family.without_side_effects():
         return Subject(family._base(model_type, None)[0].family)
 
 
@@ -59,7 +59,7 @@ def test_a_tower_that_no_batch_fits_is_left_unreached():
     # The projector makes a square of tokens, so it gives 4 where 5 are announced, and no stride gives 4.
     odd = as_fields({"mm_tokens_per_image": 5, "vision_config.image_size": 20})
     fields = tuple(dict(base_of("gemma3").family.fields + odd).items())
-    with family._without_side_effects():
+    with family.without_side_effects():
         subject = family._base("gemma3", fields)[0]
     assert subject.family.images is None
     assert "model.vision_tower.*" in unreached_weights(subject)

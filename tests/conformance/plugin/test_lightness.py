@@ -1,9 +1,9 @@
 import os
 
 import pytest
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from conformance.plugin.settings.listed_types import listed_types
+from conformance.families.discovery import discoverable_families
+from conformance.plugin.settings.listed_types import listed_families
 from tests.running import run_pytest
 
 TRIPWIRE = "open('tripped', 'w').close()\nraise ImportError('torch was imported')\n"
@@ -28,6 +28,7 @@ def pytest_sessionstart(session):
         ("--help --hp-family qwen", 0, "--hp-cov-floors"),
         ("--hp-list", 0, "qwen3_moe"),
         ("--hp-family gtp2", 4, "did you mean gpt2?"),
+        ("--hp-family t5.masked_lm", 4, "t5 has no such head; it has t5.seq2seq"),
         ("--hp-family gpt2 --hp-check foward", 4, "did you mean forward?"),
         ("--hp-family qwen --hp-passing absent.txt", 4, "--hp-passing-update writes it"),
         ("--hp-family qwen --hp-cov-floors module=80", 4, "it needs --hp-cov DIR"),
@@ -44,7 +45,7 @@ def test_no_process_imports_torch(tmp_path, arguments, code, words):
 
 
 def test_the_types_read_from_the_source_are_transformers_own():
-    assert set(listed_types()) == set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    assert listed_families() == discoverable_families()
 
 
 @pytest.mark.parametrize(
