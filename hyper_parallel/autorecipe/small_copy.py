@@ -54,6 +54,7 @@ class SmallCopy:
             raise Unproved("it takes no tokens")
         real = self.inputs.get("attention_mask", torch.ones_like(ids)).bool()
         follows = real & torch.cat([real[:, :1], real[:, :-1]], 1)
+        follows[-1, -1] = False  # with equal counts in all rows, a mean over shifted labels would look alike
         return {**self.inputs, "labels": ids.flip(1).masked_fill(~follows, IGNORED)}
 
     def prompts(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The default port: this distribution's library."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
@@ -66,8 +67,9 @@ class LibraryPort(Port):
         hyper_parallel.save_pretrained(model, folder)
 
     def train_with_own_step(self, model: nn.Module, batches: list[dict[str, Any]], **options: Any) -> Tensor:
-        # The contract's objective is the next token, and such a model leaves the shift to its caller.
-        if (state := state_of(model)) and (own := state.get(OwnLoss)) and own.kind == "mean_over_labels":
+        # A decoder's objective is the next token, and such a one leaves the shift to its caller.
+        own = state.get(OwnLoss) if (state := state_of(model)) and _is_decoder_only(model) else None
+        if own and own.kind == "mean_over_labels":
             batches = [batch | {"labels": targets_of(batch["labels"], None)} for batch in batches]
         return hyper_parallel.train_step(model, batches, **options)
 
@@ -86,6 +88,12 @@ class LibraryPort(Port):
 
     def generate_sharded_after_a_whole_prefix(self, model: nn.Module, **arguments: Any) -> Any:
         return _after_a_prefix(model, arguments, sharded_prefix=False, sharded=True)
+
+
+def _is_decoder_only(model: Any) -> bool:
+    return (
+        model.can_generate() and "decoder_input_ids" not in inspect.signature(type(model).forward).parameters
+    )
 
 
 def _generate(model: nn.Module, arguments: Mapping[str, Any], **settings: Any) -> Any:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.agreement import first_ranks_number
 from hyper_parallel.distributed.common.topology import DATA_AXES, Topology
-from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
+from hyper_parallel.distributed.common.wrapping import Forward, changed, wrap_forward
 
 # The upper half of our streams' seeds. The generator's state then says whether it is one of them.
 _TAG = 0x48505253
@@ -52,7 +52,7 @@ class RandomStreams:
         if module not in self._attached:
             self._attached.add(module)
             switches = [part for part in module.modules() if part in self._attached]
-            region = _Region(self, len(self._attached), axes, switches, bool(since))
+            region = _Region(self, len(self._attached), axes, switches, bool(since), until is not None)
             wrap_forward(module, region.run)
             for part in since:
                 part.register_forward_pre_hook(region.begin)
@@ -112,15 +112,17 @@ class _Region:
         axes: Sequence[str],
         switches: list[nn.Module],
         begins_later: bool,
+        ends_earlier: bool,
     ) -> None:
         self._streams, self._number, self._axes, self._switches = streams, number, axes, switches
         self._leave: Callable[[], None] | None = None
         self._begins_later, self._is_due = begins_later, False
+        self._ends_earlier, self._is_running = ends_earlier, False
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(module.training for module in self._switches):
+        if not self._is_training():
             return forward(*args, **kwargs)
-        with self._streams.shared():
+        with self._streams.shared(), changed(self, "_is_running", True):
             self._is_due = True
             if not self._begins_later:
                 self.begin()
@@ -130,7 +132,9 @@ class _Region:
                 self.end()
 
     def begin(self, *_: Any) -> None:
-        if self._is_due:
+        # Checkpointing that was turned on before the split recomputes the module without `run`.
+        is_recomputed = self._ends_earlier and not (self._is_running or self._leave) and self._is_training()
+        if self._is_due or is_recomputed:
             self._is_due, self._leave = False, self._streams.branch(self._number, self._axes)
 
     def end(self, *_: Any) -> None:
@@ -138,6 +142,9 @@ class _Region:
         if leave := self._leave:
             self._leave = None
             leave()
+
+    def _is_training(self) -> bool:
+        return any(module.training for module in self._switches)
 
 
 def _is_in_a_stream() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,9 @@ def _generate(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         kwargs["stopping_criteria"] = transformers.StoppingCriteriaList(
             [*plain, _Together(others, state.topology)]
         )
+    # With None, ranks that shard the weights go on until all have finished. Some models default to False.
+    if "synced_gpus" in list(inspect.signature(type(model).generate).parameters)[2 + len(args) :]:
+        kwargs.setdefault("synced_gpus", None)
     encoder = state.get(BatchEncoder)
     with (
         shared_random_state(model),

@@ -1,5 +1,6 @@
 """Types with another head than the causal one: their names, their batches, and faults that only they show."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from conformance.judge.process import JudgeProcess
 from conformance.plan.cases import Case, PortSpec
 from conformance.plan.meshes import parse_mesh
 from conformance.plan.selection import checks_of
+from conformance.ports.built_in import LIBRARY_PORT
 from conformance.reference.reach import unreached_weights
 from tests.running import run_pytest
 
@@ -69,9 +71,13 @@ def test_the_two_stacks_are_padded_in_other_rows_and_to_other_lengths():
 
 
 @pytest.fixture(scope="module")
-def judge():
-    process = JudgeProcess()
+def process():
+    with contextlib.closing(JudgeProcess()) as process:
+        yield process
 
+
+@pytest.fixture(scope="module")
+def judge(process):
     @functools.cache
     def outcome(name, port, check):
         mesh = (
@@ -80,8 +86,7 @@ def judge():
         spec = PortSpec(port, f"{PORTS}:{port}")
         return process.judge(Case(Subject(discovered(name)), spec, parse_mesh(mesh), check, timeout=20))
 
-    yield outcome
-    process.close()
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,20 @@ def test_a_planted_fault_is_caught_and_its_twin_passes(judge, name, twin, port, 
     assert right.status == "passed", right.finding or right.reason
     finding = judge(name, port, check).finding
     assert (finding.kind, finding.where[: len(where)]) == ("value", where), finding.message
+
+
+@pytest.mark.parametrize(
+    ("mesh", "check"),
+    [
+        ("tp=2", "backward"),  # its batches have no mask, which could hide whether its labels are shifted
+        ("tp=2", "dropout"),  # its MLP is no module, but lies inside a checkpointed layer
+        ("fsdp=2", "generation"),  # its generate doesn't wait for the other ranks by default
+    ],
+)
+def test_the_library_passes_on_whisper(process, mesh, check):
+    port = PortSpec(LIBRARY_PORT, LIBRARY_PORT)
+    outcome = process.judge(Case(Subject(discovered(WHISPER)), port, parse_mesh(mesh), check, timeout=20))
+    assert outcome.status == "passed", outcome.finding or outcome.reason
 
 
 def test_a_failure_is_narrowed_and_its_rerun_line_names_the_head():
