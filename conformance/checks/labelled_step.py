@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from conformance.families.batches import IGNORED, Batch, batch_names, is_asked
 from conformance.families.heads import Head
 from conformance.families.reference import auxiliary_loss_options, reference_config
-from conformance.families.signatures import is_decoder_only
 from conformance.families.subject import Subject
 from conformance.judge.programs import Program
 from conformance.judge.trial import Trial
@@ -54,16 +53,7 @@ def _step(model: Any, rows: Rows, *names: str, **options: Any) -> dict[str, Tens
             model.activation_checkpointing_enable()
             stack.callback(model.disable_input_require_grads)
             stack.callback(model.activation_checkpointing_disable)
-        return {
-            "loss": rows.port.train_with_own_step(
-                model, calls, label_smoothing=_smoothing(rows.subject), **options
-            )
-        }
-
-
-def _smoothing(subject: Subject) -> float:
-    """A model with an encoder computes a loss of its own, which has none."""
-    return _SMOOTHING if is_decoder_only(subject) else 0.0
+        return {"loss": rows.port.train_with_own_step(model, calls, label_smoothing=_SMOOTHING, **options)}
 
 
 def _call(subject: Subject, batch: Batch) -> dict[str, Any]:
@@ -84,7 +74,7 @@ def _on_reference(model: nn.Module, rows: Rows, names: tuple[str, ...]) -> Tenso
             counted = _targets(batch) != IGNORED
             logits = _with_a_label(batch, output.logits)[counted].double()
             part = F.cross_entropy(
-                logits, _targets(batch)[counted], reduction="sum", label_smoothing=_smoothing(rows.subject)
+                logits, _targets(batch)[counted], reduction="sum", label_smoothing=_SMOOTHING
             )
             part = part / count
             if getattr(output, "aux_loss", None) is not None:

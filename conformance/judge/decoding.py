@@ -126,10 +126,10 @@ def decoded_from(result: Any, arguments: dict[str, Any]) -> Decoded:
     ):
         raise malformed("tokens", "the result of generate does not begin with the prompts")
     steps = [whole(step) for step in getattr(result, "logits", None) or ()]
-    if steps and (beams := getattr(result, "beam_indices", None)) is not None:
-        if len(steps[0]) > len(sequences):  # or else the model has picked them already
-            steps = [step[beam] for step, beam in zip(steps, whole(beams).T, strict=False)]
-    elif arguments.get("num_beams", 1) > 1:  # those of all beams, with no word of which one won
+    has_all_beams = steps and len(steps[0]) > len(sequences)
+    if has_all_beams and (beams := getattr(result, "beam_indices", None)) is not None:
+        steps = [step[beam] for step, beam in zip(steps, whole(beams).T, strict=False)]
+    elif arguments.get("num_beams", 1) > 1:  # those of some beams, with no word of which one won
         steps = []
     scores = getattr(result, "scores", None)
     return Decoded(
