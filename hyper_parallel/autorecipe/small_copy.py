@@ -80,10 +80,14 @@ def small_copy(structure: Structure, ranks: int) -> SmallCopy:
                 continue
             _randomise(model := _build(structure.model, shrinking).eval())
             copy = SmallCopy(model, shrinking.factor, _inputs(model), unlike)
+            built = dict(model.named_modules())
             with torch.no_grad():
                 if not copy.at_real_tokens(model(**copy.inputs)).isfinite().all():
                     raise Unproved("its output is not finite")
-            return _with_an_encoders_states(copy)
+            # A module that the model builds anew in a call would lose what a split has set on it.
+            rebuilt = {name for name, module in model.named_modules() if built.get(name) is not module}
+            unlike += [name for name, twin in structure.twins.items() if twin in rebuilt]
+            return _with_an_encoders_states(replace(copy, unlike=unlike))
         except Exception as error:  # a model fails as it likes on sizes that its authors never tried
             reason = reason or describe(error)
     raise Unproved(f"no small copy of it runs ({reason})")

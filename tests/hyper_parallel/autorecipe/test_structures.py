@@ -43,6 +43,7 @@ STRUCTURES = {
     "a norm for each head": ("stablelm", GROUPED | {"qk_layernorm": True}),
     "latent attention, experts": ("glm4_moe_lite", LATENT | EXPERTS),
     "experts that take all tokens": ("llama4_text", BLOCKS),
+    "attention that its first call replaces": ("big_bird", {"is_decoder": True, "intermediate_size": 40}),
     "linear attention": ("qwen3_next", GROUPED | LINEAR),
     "Mamba 2": ("mamba2", {"num_heads": 6, "head_dim": 16, "n_groups": 2, "state_size": 4, "chunk_size": 4}),
     "Mamba, which reads a part's weights": ("mamba", {"state_size": 4}),
