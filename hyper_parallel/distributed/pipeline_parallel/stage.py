@@ -39,13 +39,12 @@ class Elsewhere(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Without hooks. One that a user means for the real module would read or change another's values."""
-        hidden = self.forward(*args, **kwargs)
+        hidden = self.forward(*(args or [kwargs.get("hidden_states")]), **kwargs)
         hidden = self.hand_over() if self.hand_over else hidden
         return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
 
-    def forward(self, hidden: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-        hidden = kwargs.get("hidden_states", hidden)
-        cache: Any = next((each for each in (*args, *kwargs.values()) if isinstance(each, Cache)), None)
+    def forward(self, hidden: Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Tensor:
+        cache = next((each for each in (cache, *args, *kwargs.values()) if isinstance(each, Cache)), None)
         # The model reads the sequence's length from any layer's entry.
         if cache is not None and self.layer_index is not None:
             cache = getattr(cache, "self_attention_cache", cache)
