@@ -18,7 +18,7 @@ def failing_at(where, kind="value"):
     return Outcome("failed", Finding(kind, where, (0,), f"wrong at {where}"))
 
 
-def results(rules, known=(), variant="sizes1"):
+def results(rules, known=(), variant="sizes1", advises=False):
     """`rules` are conditions and what they bring about; the first that fits counts."""
     judged = []
 
@@ -29,7 +29,7 @@ def results(rules, known=(), variant="sizes1"):
         )
         return next(fitting, Outcome("passed"))
 
-    narrower = Narrower(judge, lambda case, where: (case.subject.variant.name, where) in known)
+    narrower = Narrower(judge, lambda case, where: (case.subject.variant.name, where) in known, advises)
     subject = Subject(QWEN3, find_variant(QWEN3, variant))
     found = list(narrower.results(Case(subject, PortSpec("port", "port"), parse_mesh("tp=2"), "forward", 60)))
     return found, judged
@@ -58,6 +58,13 @@ def test_a_failure_is_narrowed_to_what_it_needs(needed, name):
         f"show it: {', '.join(needed)}" if needed else "base fails too"
     )
     assert len(judged) <= 2 + 8 * len(needed)
+
+
+def test_advice_takes_one_more_run_where_no_feature_is_to_blame():
+    rules = [([BIAS], failing_at("mlp"))]
+    (_, plain), (found, judged) = results(rules), results(rules, advises=True)
+    assert len(judged) == len(plain) + 1
+    assert found[0].explained.finding.message.endswith(f'declare declines=["{BIAS}"]')
 
 
 def test_a_refusal_hides_no_fault():
