@@ -37,6 +37,7 @@ _LENGTHS = {
     "other prompts": 8,
     "one-token": 4,
     "far": 16,
+    "near": 16,
     "prompt-masked": 12,
     "partly unlabelled": 12,
     "labels alone": 12,
@@ -257,6 +258,8 @@ def _text(
     positions = torch.arange(length).expand(_ROWS, -1)
     if name in (*_UNPADDED, "one-token prompts"):
         return {"input_ids": ids}
+    if name == "near":
+        return {"input_ids": ids, "position_ids": positions, "use_cache": False}
     if name == "far":
         limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
         # Some tables of learned positions begin with two spare rows.

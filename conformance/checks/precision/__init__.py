@@ -39,8 +39,10 @@ def run(trial: Trial) -> None:
         judge_program(trial, Program(title, without_gradients, (batch,), rounds_tables=True))
         pairing = Pairing.of(trial, holdings)
         call = replace(call, own_modules=pairing.own_modules)
-        traces = remembered(wide, (call, shards), partial(call.trace_reference, wide, shards))
-        by_rank = trial.pool.run(call.trace_port)
+        # With no run in high precision, a fault at far positions would make its activations look foreign.
+        placing = replace(call, batch="near") if subject.has_master_weights and batch == "far" else call
+        traces = remembered(wide, (placing, shards), partial(placing.trace_reference, wide, shards))
+        by_rank = trial.pool.run(placing.trace_port)
         place = rough_placements if subject.has_master_weights else placements
         layouts = [
             Layout(trace, {rank: by_rank[rank] for rank in trial.ranks_of_shard(shard)}, pairing, place)

@@ -372,6 +372,10 @@ FAULTY = {
         "foreign_tree:NormalizesInBfloat16": ("precision", "layers.0.input_layernorm"),
     },
     ("llama", "fsdp=2", "base"): {
+        "own_engine:ResumesWithoutItsMomentum": ("checkpoint", ANY_WEIGHT),
+        "own_engine:RoundsTheRotaryTableWithTheWeights": ("precision", "rotary_emb"),
+    },
+    ("llama", "fsdp=2", "sizes1"): {
         "own_engine:HasALearningRateOfZero": ("step", ANY_WEIGHT),
         "own_engine:NeverClips": ("step", ANY_WEIGHT),
         "own_engine:ClipsByItsOwnShards": ("step", ANY_WEIGHT),
