@@ -16,8 +16,10 @@ from tests.running import ROOT
 
 # Counts of the blocks that this folder's tests run. A new block needs a test.
 PYTHON_BLOCKS = {
-    **dict.fromkeys(["README", "checkpoints", "codegen", "inventory", "layout-check", "layout-rules"], 1),
+    **dict.fromkeys(["checkpoints", "codegen", "inventory", "layout-check", "layout-rules"], 1),
     **dict.fromkeys(["parallelize", "recipes", "vision"], 1),
+    "README": 2,
+    "frameworks": 2,
     "training": 2,
     "generation": 2,
     "layouts": 3,
