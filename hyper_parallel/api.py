@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,6 +28,8 @@ def parallelize(
     validate: bool = False,
     cp_ring: bool = False,
     pp_layers: Sequence[int] | None = None,
+    mixed_precision: str | torch.dtype | None = None,
+    cpu_offload: bool = False,
 ) -> Model:
     """Splits a transformers model over `mesh`, in place, and returns it. Every rank calls this.
 
@@ -34,9 +37,11 @@ def parallelize(
     For a model of no family, one is inferred and proved; an UnsplitWarning names what it leaves whole.
     `validate` first runs each split module under the layout rules, and raises ValueError for a wrong recipe.
     `cp_ring` takes the ring even where cp divides the heads. `pp_layers` is each stage's number of layers.
+    With `mixed_precision`, "bfloat16" or "float16", the model computes in that and trains float32 weights.
+    `cpu_offload` keeps the shards and their gradients on the CPU.
     What the library can't run raises NotImplementedError.
     """
-    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers)
+    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers, mixed_precision, cpu_offload)
     check_setup(mesh, options)
     instructions = Instructions.of(recipe, getattr(model, "config", None))
     return split(model, mesh, instructions, options, from_first_rank=True)[0]
@@ -53,6 +58,8 @@ def from_pretrained(
     validate: bool = False,
     cp_ring: bool = False,
     pp_layers: Sequence[int] | None = None,
+    mixed_precision: str | torch.dtype | None = None,
+    cpu_offload: bool = False,
     **loading_options: Any,
 ) -> "transformers.PreTrainedModel":
     """Loads a transformers folder or hub id as a split model. Every rank calls this.
@@ -60,6 +67,6 @@ def from_pretrained(
     A rank reads only its own shards. Where it can't (no safetensors, missing weights, `validate`), it loads
     the whole model first. Other keywords (`dtype`) go to transformers.
     """
-    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers)
+    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers, mixed_precision, cpu_offload)
     check_setup(mesh, options)
     return load_split(str(path_or_id), mesh, partial(Instructions.of, recipe), options, loading_options)

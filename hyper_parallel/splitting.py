@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -76,7 +77,8 @@ def split(
         raise ValueError(f"model={type(model).__name__} is already parallel")
     model = instructions.convert(model)
     with _naming_the_model_inside(model):
-        plan = SplitPlan(model, Topology(mesh), options, STEPS, from_first_rank=from_first_rank)
+        topology = Topology(mesh, options.needs_fully_shard)
+        plan = SplitPlan(model, topology, options, STEPS, from_first_rank=from_first_rank)
         recipe = instructions.recipe or _inferred_on_the_first_rank(model, plan.topology, options)
         try:
             apply_recipe(plan, recipe)
@@ -93,7 +95,10 @@ def _inferred_on_the_first_rank(model: nn.Module, topology: Topology, options: O
 
     def infer() -> Inferred | None:
         is_first = not any(map(topology.rank, AXES))
-        return infer_recipe(model, options.sizes(topology), options.cp_ring) if is_first else None
+        sizes = options.sizes(topology)
+        if options.needs_fully_shard:  # as under dp, it must be proved that each unit can be gathered alone
+            sizes["dp"] = max(sizes["dp"], 2)
+        return infer_recipe(model, sizes, options.cp_ring) if is_first else None
 
     own = on_each_rank(infer, gather)
     first = gather(own)[0]
@@ -135,6 +140,8 @@ def load_split(
     def gather(value: Any) -> list[Any]:
         return topology.gather(value, *AXES)
 
+    if options.mixed_precision and not {"dtype", "torch_dtype"} & loading_options.keys():
+        loading_options = loading_options | {"dtype": "float32"}
     config = on_each_rank(lambda: _config(path_or_id, loading_options), gather)
     instructions, kind = instruct(config), model_class(config)
     if not options.validate and instructions.run_on_meta:  # validation runs the unsplit model
@@ -143,7 +150,8 @@ def load_split(
         serves = on_each_rank(lambda: empty is not None and empty.ties_hold(*share), gather)
         if all(gather(serves)) and empty:
             model, _ = split(empty.model, mesh, instructions, options, from_first_rank=False)
-            on_each_rank(lambda: replace(empty, model=model).fill(topology.device), gather)
+            home = torch.device("cpu") if options.cpu_offload else topology.device
+            on_each_rank(lambda: replace(empty, model=model).fill(home), gather)
             return model
 
     model, loaded = on_each_rank(

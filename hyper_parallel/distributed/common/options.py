@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+import torch.distributed as dist
+
 from hyper_parallel.core.mesh import AXES
 from hyper_parallel.distributed.common.topology import Topology
+
+_COMPUTE_DTYPES: dict[object, torch.dtype] = {
+    **dict.fromkeys(("bfloat16", "bf16", torch.bfloat16), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", torch.float16), torch.float16),
+}
 
 
 @dataclass(frozen=True)
@@ -15,8 +23,28 @@ class Options:
     validate: bool = False
     cp_ring: bool = False
     pp_layers: Sequence[int] | None = None
+    mixed_precision: str | torch.dtype | None = None
+    cpu_offload: bool = False
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        return _COMPUTE_DTYPES.get(self.mixed_precision)
+
+    @property
+    def needs_fully_shard(self) -> bool:
+        """Both options are its policies, so with them it manages the weights on any mesh."""
+        return bool(self.mixed_precision or self.cpu_offload)
 
     def check(self, topology: Topology) -> None:
+        if self.mixed_precision not in (None, *_COMPUTE_DTYPES):
+            raise ValueError(f"mixed_precision={self.mixed_precision!r} is not 'bfloat16', 'float16' or None")
+        if self.cpu_offload not in (True, False):
+            raise ValueError(f"cpu_offload={self.cpu_offload!r} is not True or False")
+        if self.cpu_offload and "cpu:" not in (backends := dist.get_backend_config()):
+            raise ValueError(
+                f"cpu_offload=True keeps gradients on the CPU, which a process group of {backends} can't "
+                f"reduce; let build_mesh start the group, or start it with the back end 'cpu:gloo,{backends}'"
+            )
         for name in ("ep", "encoder_cp"):
             if not _is_count(getattr(self, name)):
                 raise ValueError(f"{name}={getattr(self, name)!r} is not a whole number above 0")

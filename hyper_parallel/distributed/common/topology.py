@@ -23,9 +23,18 @@ MODEL_AXES = ("pp", "cp", "tp")
 
 @dataclass(frozen=True)
 class Topology:
-    """Holds no process group, so that a model which keeps it can be copied."""
+    """Holds no process group, so that a model which keeps it can be copied.
+
+    With `always_sharded`, `fully_shard` gets a mesh also where no axis asks for it, of one rank.
+    """
 
     mesh: DeviceMesh
+    always_sharded: bool = False
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether `fully_shard` manages the dense weights."""
+        return self.always_sharded or self.size("dp", "fsdp", "cp") > 1
 
     def size(self, *axes: str) -> int:
         return math.prod(size for axis, size in self._sizes.items() if axis in axes)
@@ -62,7 +71,7 @@ class Topology:
 
     def dense_meshes(self) -> tuple[DeviceMesh | None, DeviceMesh | None]:
         """The mesh for `fully_shard`, which shards over cp too, and the tp mesh under it."""
-        if self.size("dp", "fsdp", "cp") == 1:
+        if not self.is_sharded:
             return None, self.mesh["tp"] if "tp" in self._sizes else None
         mesh = self._regrouped(self.size("fsdp", "cp"), "tp", self.size("tp"))
         return _data_part(mesh), mesh["tp"] if self.size("tp") > 1 else None
@@ -70,7 +79,7 @@ class Topology:
     def expert_meshes(self, ep: int) -> tuple[DeviceMesh | None, DeviceMesh]:
         """The mesh for `fully_shard` over the ranks with the same experts, and the one that deals them."""
         others = self.size("fsdp", "cp", "tp") // ep
-        if others * self.size("dp") > 1:
+        if others * self.size("dp") > 1 or self.always_sharded:
             mesh = self._regrouped(others, "ep", ep)
             return _data_part(mesh), mesh["ep"]
         whole_axes = [axis for axis in ("fsdp", "cp", "tp") if self.size(axis) == ep]

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.distributed.common.anatomy import Anatomy
 from hyper_parallel.distributed.common.hooks import keep_recording_outputs
+from hyper_parallel.distributed.data_parallel.policies import Sharder
 from hyper_parallel.distributed.data_parallel.skipped_modules import SkippedModules
 from hyper_parallel.distributed.weights.local_view import viewed_parameters
 
@@ -37,7 +38,7 @@ def allowing_empty_shards(model: nn.Module) -> Iterator[None]:
             view.stand_ins[name] = getattr(module, name)
 
 
-def shard_experts(experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) -> None:
+def shard_experts(sharder: Sharder, experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) -> None:
     """`mesh` holds the ranks with the same experts."""
     shards = mesh.size(mesh.ndim - 1)
 
@@ -45,10 +46,11 @@ def shard_experts(experts: nn.Module, mesh: DeviceMesh, *, all_have_some: bool) 
         # A rank may have fewer experts than there are shards, but only dimension 0 may be uneven or empty.
         return Shard(1 if all_have_some and parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
 
-    fully_shard(experts, mesh=mesh, shard_placement_fn=placement, reshard_after_forward=True)
+    sharder.shard(experts, mesh, shard_placement_fn=placement)
 
 
 def shard_model(
+    sharder: Sharder,
     model: nn.Module,
     anatomy: Anatomy,
     towers: Collection[nn.Module],
@@ -61,13 +63,14 @@ def shard_model(
     # transformers finds a decoder's hidden states by its class, which `fully_shard` would change.
     outer = [*anatomy.before, *anatomy.after] if model is anatomy.decoder else [model]
     units = [part for layer in anatomy.layers for part in (*_of_other_dtypes(layer), layer)]
-    for unit in (*units, *blocks, *towers, *outer):
-        if next(unit.parameters(), None) is not None:
-            # The root too, or after a call without a backward pass its parameters would be other objects.
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+    wide = [part for part in model.modules() if part in sharder.in_float32]
+    for unit in (*wide, *units, *blocks, *towers, *outer):
+        if next(unit.parameters(), None) is not None and not isinstance(unit, FSDPModule):
+            sharder.shard(unit, mesh, ignored_params=ignored)
 
 
 def shard_units(
+    sharder: Sharder,
     model: Any,
     units: Collection[nn.Module],
     conditional: Collection[nn.Module],
@@ -81,14 +84,17 @@ def shard_units(
     units = set(units)
     for unit in (module for module in reversed(list(model.modules())) if module in units or module is model):
         own = [part for part in unit.modules() if part not in done and list(part.parameters(recurse=False))]
-        apart = [part for part in _of_other_dtypes(unit) if part in own and part not in (unit, *skippable)]
+        others = dict.fromkeys(
+            [*(part for part in own if part in sharder.in_float32), *_of_other_dtypes(unit)]
+        )
+        apart = [part for part in others if part in own and part not in (unit, *skippable)]
         if owners := [part for part in own if part in skippable]:
             (skipped := SkippedModules(owners, mesh)).attach(unit)
             if unit is model:
                 with suppress(NotImplementedError):  # it embeds no tokens
                     skipped.join_backward_at(model.get_input_embeddings())
         for part in (*apart, unit):
-            fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+            sharder.shard(part, mesh, ignored_params=ignored)
         keep_recording_outputs(unit)
         done.update(unit.modules())
     if hasattr(model, _RUNS_THE_ENCODER):

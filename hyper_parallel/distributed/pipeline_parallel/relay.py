@@ -103,7 +103,7 @@ class _Receive(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, stage: Stage, shape: torch.Size, *pixels: Tensor) -> Tensor:
-        ctx.stage, received = stage, anchor.new_empty(shape, dtype=stage.model.dtype)
+        ctx.stage, received = stage, anchor.new_empty(shape, dtype=stage.dtype)
         dist.recv(received, group=stage.topology.group("pp"), group_src=stage.index - 1)
         return received
 

@@ -22,8 +22,7 @@ def run_pipeline(
     device, group = stage.topology.device, stage.topology.group("pp")
     microbatch = _Microbatch(stage, batches)
     received, sent = (
-        torch.empty(size, dtype=stage.model.dtype, device="meta", requires_grad=True)
-        for size in microbatch.sizes
+        torch.empty(size, dtype=stage.dtype, device="meta", requires_grad=True) for size in microbatch.sizes
     )
     # With the shapes given, torch makes no trial run, which would cost a pass and clear the gradients.
     piped = PipelineStage(microbatch, stage.index, stage.count, device, received, sent, group=group)

@@ -83,6 +83,7 @@ class Stage:
         layers: range,
         router_widths: Mapping[int, int],
         tower: StagedTowerAdapter | None,
+        compute_dtype: torch.dtype | None,
     ) -> None:
         self.model, self.topology, self.layers = model, topology, layers
         self.index, self.count = topology.rank("pp"), topology.size("pp")
@@ -96,13 +97,18 @@ class Stage:
         norms = [weight for part in anatomy.after for weight in part.parameters() if weight.ndim == 1]
         self.hidden_width = max([self._width, *map(len, norms)])
         self._layers_embed = any(isinstance(part, nn.Embedding) for part in anatomy.layers.modules())
-        self.tower = tower
+        self.tower, self._compute_dtype = tower, compute_dtype
         self._received: Sequence[Tensor] = ()
         self._features: Sequence[Tensor] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stage":
         _stages.add(stage := super().__new__(cls))  # here, so that a copy of the model is found too
         return stage
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of what travels between the stages."""
+        return self._compute_dtype or self.model.dtype
 
     def drop_the_rest(self, anatomy: Anatomy, towers: Collection[nn.Module], layer_outputs: int) -> None:
         stand_ins: dict[nn.Module, Elsewhere] = {
@@ -183,7 +189,7 @@ class Stage:
             raise NotImplementedError(
                 "pp can't pass on router logits of a block that the recipe calls no moe"
             )
-        return output, sent.to(self.model.dtype)
+        return output, sent.to(self.dtype)
 
     def _widths(self, edge: int, inputs: Mapping[str, Any]) -> list[int]:
         routers = self._router_widths if self._is_asked("output_router_logits", inputs) else {}

@@ -28,7 +28,8 @@ class PipelineParallel(Step):
             for part in layer.modules()
             if plan.feed_forwards.get(part)
         }
-        plan.state.add(Stage(plan.model, anatomy, plan.topology, layers, router_widths, plan.staged_tower))
+        tower, dtype = plan.staged_tower, plan.options.compute_dtype
+        plan.state.add(Stage(plan.model, anatomy, plan.topology, layers, router_widths, tower, dtype))
         plan.first_own_layer = layers.start
 
     def apply(self, plan: SplitPlan) -> None:

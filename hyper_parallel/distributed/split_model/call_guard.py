@@ -55,7 +55,10 @@ class CallGuard:
 
     def _run_body(self, body: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_checked:
-            if axes := [axis for axis in ("pp", "dp", "fsdp", "cp") if self._topology.size(axis) > 1]:
+            axes = [axis for axis in ("pp", "dp", "fsdp", "cp") if self._topology.size(axis) > 1]
+            if self._topology.always_sharded:
+                axes.append("mixed_precision or cpu_offload")
+            if axes:
                 raise RuntimeError(
                     f"under {axes[0]} a part of the model can't be called on its own; call the model"
                 )

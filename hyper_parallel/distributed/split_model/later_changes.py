@@ -16,6 +16,7 @@ class LaterChanges:
         self._places = {
             (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
         }
+        self._is_sharded = topology.is_sharded
         # Under pp alone, a parameter has no replica to keep in step.
         self._axes = [axis for axis in ("dp", "fsdp", "cp", "tp") if topology.size(axis) > 1]
 
@@ -42,7 +43,7 @@ class LaterChanges:
         """`fully_shard` runs none, and each stage would run a tied weight's on its own part of the sum."""
         stage = stage_of(outermost)
         tied = set(stage.ties.own()) if stage else set()
-        is_sharded = self._axes not in ([], ["tp"])
+        is_sharded = self._is_sharded
         for name, weight in outermost.named_parameters() if tied or is_sharded else ():
             if (is_sharded or weight in tied) and weight.requires_grad and has_gradient_hooks(weight):
                 raise ValueError(

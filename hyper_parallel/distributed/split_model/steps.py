@@ -40,7 +40,7 @@ class PrepareModel(Step):
 
 
 class DistributeWeights(Step):
-    """Cuts each parameter as the axes have planned, and moves it to the rank's device."""
+    """Cuts each parameter as the axes have planned. `DataParallel` moves it to the rank's device."""
 
     def apply(self, plan: SplitPlan) -> None:
         distribute_state(plan.model, plan.tp_mesh, plan.uses, plan.topology.device, plan.readers)

@@ -14,6 +14,7 @@ from hyper_parallel.core.direct import exchanging_directly
 from hyper_parallel.distributed.common.state import state_of
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.data_parallel.fsdp_guards import recover
+from hyper_parallel.distributed.data_parallel.precision import MixedPrecision
 from hyper_parallel.distributed.pipeline_parallel.schedule import SCHEDULES, run_pipeline
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
@@ -52,6 +53,8 @@ def train_step(
         raise ValueError(f"label_smoothing={label_smoothing!r} can't apply to the model's own loss_function")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise ValueError(f"scaler={scaler!r} is no torch.amp.GradScaler")
+    if scaler is None and (precision := state.get(MixedPrecision)) and precision.dtype == torch.float16:
+        raise ValueError("scaler=None, but in float16 small gradients underflow; pass a torch.amp.GradScaler")
     topology, stage, split_logits = state.topology, state.get(Stage), state.get(SplitLogits)
     calls, labels = agreed_calls(model, state, batches)
     if label_smoothing and any(call["labels"].is_floating_point() for call in calls):
@@ -84,7 +87,7 @@ def _warn_of_narrow_weights(model: nn.Module) -> None:
     if narrow := [each.dtype for each in model.parameters() if each.requires_grad and each.itemsize < 4]:
         warnings.warn(
             f"the model trains weights in {narrow[0]}, which rounds most of an optimizer's updates away; "
-            'load it with dtype="float32", and call train_step inside torch.autocast',
+            'pass mixed_precision="bfloat16" to parallelize or from_pretrained, which keeps them in float32',
             stacklevel=3,
         )
 

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from hyper_parallel.core.cuts import chunk_ranges, chunk_sizes
+from hyper_parallel.core.shard.dtensors import with_shard
 from hyper_parallel.distributed.weights.local_view import LocalView, Use
 
 WHOLE = Use()
@@ -56,7 +57,10 @@ def distribute_state(
     device: torch.device,
     readers: Mapping[nn.Module, list[nn.Module]],
 ) -> None:
-    """Keeps each rank's part of every parameter, and ties. Without a mesh, a parameter stays plain."""
+    """Keeps each rank's part of every parameter, and ties. Without a mesh, a parameter stays plain.
+
+    Buffers go to `device`. The parts stay where they are, since `fully_shard` may cut them further.
+    """
     # By id, so that each whole tensor is freed as soon as it is cut.
     distributed: dict[int, nn.Parameter] = {}
     originals = {(module, name): id(parameter) for module, name, parameter in _own_parameters(model)}
@@ -64,7 +68,7 @@ def distribute_state(
         use = uses.get((module, name), WHOLE)
         if original not in distributed:
             whole = module.get_parameter(name)
-            part = _own_part(use.at_rest(whole.detach()), use.mesh or mesh, use.placement, device)
+            part = _own_part(use.at_rest(whole.detach()), use.mesh or mesh, use.placement)
             distributed[original] = nn.Parameter(part, requires_grad=whole.requires_grad)
         setattr(module, name, distributed[original])
     # transformers hands a 1-D convolution's weights to a kernel, and never calls the module.
@@ -81,16 +85,18 @@ def distribute_state(
     _place_buffers(model, device)
 
 
-def _own_part(whole: Tensor, mesh: DeviceMesh | None, placement: Placement, device: torch.device) -> Tensor:
+def _own_part(whole: Tensor, mesh: DeviceMesh | None, placement: Placement) -> Tensor:
     part = whole
     if mesh and isinstance(placement, Shard):
         own = chunk_ranges(whole.shape[placement.dim], mesh.size())[mesh.get_local_rank()]
         part = whole.narrow(placement.dim, own.start, len(own))
-    part = part.to(whole.device if whole.is_meta else device, copy=part is not whole).contiguous()
+    part = part.to(whole.device, copy=part is not whole).contiguous()
     if mesh is None:
         return part
     strides = torch.empty(whole.shape, device="meta").stride()
-    return DTensor.from_local(part, mesh, [placement], shape=whole.shape, stride=strides)
+    # `from_local` would move anything but a meta tensor to the mesh's device.
+    like = DTensor.from_local(part.to("meta"), mesh, [placement], shape=whole.shape, stride=strides)
+    return with_shard(like, part, like.placements)
 
 
 @contextmanager
