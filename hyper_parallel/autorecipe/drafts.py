@@ -10,6 +10,7 @@ from torch import nn
 from hyper_parallel.autorecipe.proposals import Split
 from hyper_parallel.autorecipe.structure import Structure, is_within
 from hyper_parallel.autorecipe.tracing import Trace
+from hyper_parallel.distributed.context_parallel.token_mixers import keeps_a_state, takes_any_attention
 from hyper_parallel.recipes.matching import for_every_layer, outermost
 from hyper_parallel.recipes.schema import Loss, Recipe
 
@@ -29,6 +30,7 @@ class Draft:
     read_from_above: Mapping[str, int] = field(default_factory=dict)
     loss: Loss = "other"
     layer_outputs: int = 0
+    whole_sequence: Collection[str] = ()
 
     def recipe(self, small: nn.Module | None = None) -> Recipe:
         """For the model, or else for `small`."""
@@ -47,6 +49,7 @@ class Draft:
         keys: dict[str, Any] = {
             "conditional": list(spread(dict.fromkeys(self.conditional, True))),
             "read_from_above": spread(self.read_from_above),
+            "whole_sequence": list(spread(dict.fromkeys(self.whole_sequence, True))),
             "layer_outputs": self.layer_outputs,
             "loss": self.loss if self.loss != "causal" else None,
         }
@@ -97,6 +100,21 @@ def conditional_modules(structure: Structure, trace: Trace, drops_layers: bool) 
         if is_skipped and not any(is_within(name, outer) for outer in found):
             found.append(name)
     return found
+
+
+def recurrent_mixers(structure: Structure) -> list[str]:
+    """The parts of the layers that read earlier tokens otherwise than by attention, beside some attention.
+
+    cp can only run them whole. Without any attention to split, it would save next to nothing.
+    """
+    parts = {
+        name: part
+        for layer in structure.layers()
+        for leaf, part in structure.modules[layer].named_children()
+        if structure.twins.get(name := f"{layer}.{leaf}") == name
+    }
+    others = [name for name, part in parts.items() if keeps_a_state(part) and not takes_any_attention(part)]
+    return others if any(map(takes_any_attention, parts.values())) else []
 
 
 def fsdp_units(structure: Structure, trace: Trace, conditional: Collection[str]) -> list[str]:

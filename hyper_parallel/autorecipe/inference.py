@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import transformers
 
-from hyper_parallel.autorecipe.drafts import Draft, conditional_modules, fsdp_units
+from hyper_parallel.autorecipe.drafts import Draft, conditional_modules, fsdp_units, recurrent_mixers
 from hyper_parallel.autorecipe.losses import find_loss
-from hyper_parallel.autorecipe.notes import Note, fsdp_notes, tensor_notes
+from hyper_parallel.autorecipe.notes import Note, fsdp_notes, sequence_notes, tensor_notes
 from hyper_parallel.autorecipe.proof import Prover, UnprovedStep
 from hyper_parallel.autorecipe.proposals import Proposal, Proposer, Split
 from hyper_parallel.autorecipe.small_config import drops_layers
@@ -209,9 +209,11 @@ class _Inference:
 
     def cut_sequence(self, ring: bool) -> None:
         self._require_fixed_layers(self._small.unlike)
+        draft = replace(self.draft, whole_sequence=recurrent_mixers(self._structure))
         self._prove_with_any_loss(
-            self.draft, "cp", min(self._sizes["cp"], _MOST_RANKS["cp"]), Options(cp_ring=ring)
+            draft, "cp", min(self._sizes["cp"], _MOST_RANKS["cp"]), Options(cp_ring=ring)
         )
+        self.notes += sequence_notes(self.draft, self._sizes["cp"])
 
     def cut_layers(self) -> None:
         """With a stage for each layer, so that the proof holds wherever the model's own stages end."""

@@ -68,6 +68,14 @@ def _split_parts(draft: Draft) -> set[str]:
     return found
 
 
+def sequence_notes(draft: Draft, ranks: int) -> list[Note]:
+    what = (
+        f"runs on all tokens under cp, which costs a rank {ranks} times its share of that part's activations"
+    )
+    parts = dict.fromkeys(map(for_every_layer, draft.whole_sequence))
+    return [Note(part, what, "it reads earlier tokens otherwise than by attention", 0) for part in parts]
+
+
 def fsdp_notes(draft: Draft, why: str, ranks: int) -> list[Note]:
     """For the lists of layers that are gathered with the model, and not a layer at a time."""
     structure = draft.structure

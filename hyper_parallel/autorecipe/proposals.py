@@ -91,7 +91,10 @@ class Proposer:
 
     def _experts(self) -> Iterator[tuple[str, Proposal]]:
         for name in self._names:
-            if count_experts(self._structure.modules[name]) and self._is_free(name):
+            module, owner = (self._structure.modules[each] for each in (name, name.rpartition(".")[0]))
+            count = count_experts(module)
+            is_another_table = isinstance(module, nn.Embedding) and count != getattr(owner, "num_experts", 0)
+            if count and not is_another_table and name not in self._taken and self._is_free(name):
                 self._taken.add(name)
                 yield name, Proposal({name: _same("experts")})
 

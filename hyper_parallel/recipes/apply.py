@@ -81,6 +81,9 @@ def _plan_the_whole(plan: SplitPlan, recipe: Recipe) -> None:
     plan.loss, plan.layer_outputs = recipe.loss, recipe.layer_outputs
     if recipe.fsdp_units is not None:
         plan.fsdp_units = [modules[name] for name in matching_names("fsdp_units", recipe.fsdp_units, modules)]
+    plan.whole_sequence = [
+        modules[name] for name in matching_names("whole_sequence", recipe.whole_sequence, modules)
+    ]
     conditional = matching_names("conditional", recipe.conditional, modules)
     plan.conditional = [modules[name] for name in conditional]
     # Nobody has seen who reads the weights in a conditional module, and most often it is their parent.

@@ -180,6 +180,8 @@ class Recipe(_Closed):
     conditional: tuple[str, ...] = ()
     # By a glob for modules: how many levels above them a module reads their weights without calling them.
     read_from_above: dict[str, PositiveInt] = {}
+    # Globs for the parts of the layers that every cp rank runs on all tokens.
+    whole_sequence: tuple[str, ...] = ()
     loss: Loss = "causal"
     # For pp: the length of the tuple that a layer returns, or 0 for the hidden states alone.
     layer_outputs: NonNegativeInt = 0

@@ -1,5 +1,6 @@
 """The parts of a transformers decoder, found by its structure."""
 
+import dis
 import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -69,6 +70,13 @@ def names_in_forward(module: nn.Module) -> tuple[str, ...]:
     """The attributes and functions that its class's `forward` uses, in the order of their first use."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code.co_names if code else ()
+
+
+def reshaped_norms(anatomy: Anatomy) -> list[str]:
+    """The final norm's name, if the decoder goes on to view its output in the shape of the input."""
+    used = [each.argval for each in dis.get_instructions(inspect.unwrap(type(anatomy.decoder).forward))]
+    names = [name for name, part in anatomy.decoder.named_children() if part in anatomy.after]
+    return [name for name in names if name in used and "view" in used[used.index(name) :]]
 
 
 def _ends(anatomy: Anatomy, part: nn.Module) -> bool:

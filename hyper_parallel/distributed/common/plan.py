@@ -88,6 +88,8 @@ class SplitPlan:
         self.conditional: list[nn.Module] = []
         # By module: those around it that read its weights without calling it, the outermost first.
         self.readers: dict[nn.Module, list[nn.Module]] = {}
+        # Parts of the layers that every cp rank runs on all tokens.
+        self.whole_sequence: list[nn.Module] = []
         self.loss = "causal"
         self.layer_outputs = 0
 

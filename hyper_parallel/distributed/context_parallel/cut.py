@@ -15,6 +15,8 @@ class Cut:
     def __init__(self, topology: Topology, axes: list[str], documents: Tensor | None) -> None:
         self.topology, self.axes, self.documents = topology, axes, documents
         self.length = 0
+        # The decoder's output, where its norm has joined it.
+        self.joined: Tensor | None = None
         self.leave_random_branch: Callable[[], None] | None = None
 
     @property

@@ -54,14 +54,23 @@ class TokenSplit:
     ) -> None:
         self._streams = streams
         self._topology, self._sp, self._ring, self._cut_inputs = topology, sp, ring, cut_inputs
-        self._is_in_the_decoder = False
+        self._decoders_cut: Cut | None = None
+        self._layers_cut: Cut | None = None
 
-    def attach(self, anatomy: Anatomy, first_layer: nn.Module, mixers: TokenMixers) -> None:
-        """Comes before tensor parallelism, whose boundaries then lie outside these."""
+    def attach(self, anatomy: Anatomy, first_layer: nn.Module, mixers: TokenMixers, norms: list[str]) -> None:
+        """Comes before tensor parallelism, whose boundaries then lie outside these.
+
+        The sequence is joined as it leaves the decoder, or already as it leaves one of its `norms`.
+        """
         wrap_forward(anatomy.decoder, partial(self._run_decoder, anatomy.decoder.config))
         for norm in anatomy.after if self._sp else ():
             wrap_forward(norm, self._run_norm)
+        for name in norms:
+            wrap_forward(getattr(anatomy.decoder, name), self._join_after)
         first_layer.register_forward_pre_hook(self._enter_layers, with_kwargs=True)
+        for layer in anatomy.layers:
+            layer.register_forward_pre_hook(self._note_the_cut, with_kwargs=True)
+            layer.register_forward_hook(self._forget_the_cut, always_call=True)
         for block, indexers in mixers.attentions.items():
             wrap_forward(block, partial(self._run_attention, block, indexers))
         for block, linear in mixers.linear.items():
@@ -70,6 +79,8 @@ class TokenSplit:
                 vars(block)[COMPUTES_OTHERWISE] = True
         for part, reach in mixers.reaches.items():
             wrap_forward(part, partial(self._run_with_a_halo, reach))
+        for part in mixers.whole:
+            wrap_forward(part, self._run_on_all_tokens)
 
     def _run_decoder(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(forward, args, kwargs)
@@ -93,13 +104,14 @@ class TokenSplit:
             kwargs = self._cut_inputs(kwargs, cut.apply)
         with attending_across_ranks(config, sharded) if over_cp or sharded is not None else nullcontext():
             try:
-                with changed(self, "_is_in_the_decoder", True):
+                with changed(self, "_decoders_cut", cut):
                     output = forward(**kwargs | {"return_dict": True, _KEYWORD: cut})
             finally:
                 if cut.leave_random_branch:
                     cut.leave_random_branch()
         own = output.last_hidden_state
-        whole = cut.undo(own)
+        whole = cut.undo(own) if cut.joined is None else cut.joined
+        cut.joined = None  # the graph keeps the cut
         fields = {**output, "last_hidden_state": whole}
         if output.get("hidden_states"):
             fields["hidden_states"] = tuple(
@@ -117,8 +129,22 @@ class TokenSplit:
 
     def _run_norm(self, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Called on its own it gets all tokens on every tp rank, whose weight gradients are still summed."""
-        copies = 1 if self._is_in_the_decoder else self._topology.size("tp")
+        copies = 1 if self._decoders_cut else self._topology.size("tp")
         return scale_gradient(forward(scale_gradient(hidden, copies), *args, **kwargs), 1 / copies)
+
+    def _join_after(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        own, cut = forward(*args, **kwargs), self._decoders_cut
+        if cut is None:
+            return own
+        cut.joined = cut.undo(own)
+        return cut.joined
+
+    def _note_the_cut(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a layer that doesn't pass its keywords on."""
+        self._layers_cut = kwargs.get(_KEYWORD)
+
+    def _forget_the_cut(self, *_: Any) -> None:
+        self._layers_cut = None
 
     def _enter_layers(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cut = kwargs[_KEYWORD]
@@ -128,7 +154,7 @@ class TokenSplit:
     def _run_attention(
         self, attention: Any, indexers: list[str], forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
-        cut, call = _cut_and_call(forward, args, kwargs)
+        cut, call = self._cut_and_call(forward, args, kwargs)
         if (pieces := self._pieces(cut, call)) is None:
             return forward(**call)
         given, cache = call.get("position_embeddings"), call.get("cache")
@@ -147,13 +173,24 @@ class TokenSplit:
             return forward(**call | {"cache": recorder, "pieces": pieces})
 
     def _run_linear(self, attention: LinearAttention, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        cut, call = _cut_and_call(forward, args, kwargs)
+        cut, call = self._cut_and_call(forward, args, kwargs)
         pieces = self._pieces(cut, call)
         return forward(**call) if pieces is None else attention.run(forward, call, pieces)
 
     def _run_with_a_halo(self, reach: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-        cut, call = _cut_and_call(forward, args, kwargs)
+        cut, call = self._cut_and_call(forward, args, kwargs)
         return run_with_a_halo(forward, call, cut, reach)
+
+    def _run_on_all_tokens(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Each rank keeps the results of its own tokens, so the ranks' gradients add up as any others."""
+        cut, call = self._cut_and_call(forward, args, kwargs)
+        if (pieces := self._pieces(cut, call)) is None:
+            return forward(**call)
+        whole = cut.of_all_ranks(call["hidden_states"])[:, : cut.length]
+        output = forward(**call | {"hidden_states": whole})
+        if isinstance(output, Tensor):
+            return pieces.own_part(output, 1)
+        return pieces.own_part(output[0], 1), *output[1:]
 
     def _pieces(self, cut: Cut, call: dict[str, Any]) -> Pieces | None:
         """None where the block has the whole sequence, which then loses the padding that sp gave it."""
@@ -163,16 +200,16 @@ class TokenSplit:
         call["hidden_states"] = hidden[:, : cut.length]
         return None
 
-
-def _cut_and_call(
-    forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Cut, dict[str, Any]]:
-    """An ordinary cache would get only a rank's piece."""
-    call = as_keywords(forward, args, kwargs)
-    cut = call.pop(_KEYWORD)
-    if "cp" in cut.axes and "cache" in call and not isinstance(call["cache"], ContextParallelCache):
-        call["cache"] = None
-    return cut, call
+    def _cut_and_call(
+        self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Cut, dict[str, Any]]:
+        """An ordinary cache would get only a rank's piece."""
+        call = as_keywords(forward, args, kwargs)
+        if (cut := call.pop(_KEYWORD, self._layers_cut)) is None:
+            raise RuntimeError("under cp and sp a block that mixes tokens runs only in a call of the decoder")
+        if "cp" in cut.axes and "cache" in call and not isinstance(call["cache"], ContextParallelCache):
+            call["cache"] = None
+        return cut, call
 
 
 def _fills_shards(call: Mapping[str, Any]) -> bool:

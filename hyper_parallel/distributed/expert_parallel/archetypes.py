@@ -10,6 +10,11 @@ from torch import nn
 
 __all__ = ["MoeArchetype", "moe_archetypes"]
 
+# How experts are called: with equally many rows for each; with sorted rows and each expert's number of them;
+# with tokens, their choices and the choices' weights; or as a table in which each expert is one row.
+Call = Literal["blocks", "runs", "choices", "look_up"]
+_CALLS: dict[int, Call] = {1: "blocks", 2: "runs", 3: "choices"}
+
 
 @dataclass(frozen=True)
 class MoeArchetype:
@@ -65,9 +70,8 @@ def recognise(block: nn.Module) -> MoeBlock | None:
     gates = [part for part in others if _rows(part) == 1 and part not in routers]
     shared = [part for part in others if not _rows(part)]
     is_known = len(others) == 1 + len(shared) + len(gates) and len(gates) <= len(shared) <= 1
-    if not (
-        routers and count_experts(experts) and not takes_blocks(experts) and is_known and len(batched) == 1
-    ):
+    takes_choices = count_experts(experts) and call_of(experts) == "choices"
+    if not (routers and takes_choices and is_known and len(batched) == 1):
         raise NotImplementedError(f"{kind} is none of the archetypes {', '.join(moe_archetypes())}")
     sharing = "gated" if gates else "added" if shared else "none"
     (archetype,) = (each for each in _ARCHETYPES if each.shared_expert == sharing)
@@ -75,22 +79,21 @@ def recognise(block: nn.Module) -> MoeBlock | None:
 
 
 def count_experts(module: nn.Module) -> int:
-    """0 unless each of its weights holds all experts along its first dimension, and it is called as they are.
-
-    That is with tokens, choices and their weights, or with a block of rows for each expert.
-    """
-    count, declared = _expert_count(module), getattr(module, "num_experts", 0)
-    if takes_blocks(module):
-        return count if count == declared else 0
-    if len(inspect.signature(module.forward).parameters) != 3:
-        return 0
+    """0 unless each of its weights holds all experts along its first dimension, and we know its call."""
+    count, declared, call = _expert_count(module), getattr(module, "num_experts", 0), call_of(module)
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings if module.padding_idx is None else 0
+    if call != "choices":
+        return count if call and count == declared else 0
     weights = list(module.parameters())
     is_flat = isinstance(declared, int) and declared > 1 and len({weight.shape for weight in weights}) == 1
     return count or (declared if is_flat and weights[0].ndim == 2 and not len(weights[0]) % declared else 0)
 
 
-def takes_blocks(experts: nn.Module) -> bool:
-    return len(inspect.signature(experts.forward).parameters) == 1
+def call_of(experts: nn.Module) -> Call | None:
+    if isinstance(experts, nn.Embedding):
+        return "look_up"
+    return _CALLS.get(len(inspect.signature(experts.forward).parameters))
 
 
 def _expert_count(part: nn.Module) -> int:

@@ -13,7 +13,7 @@ from hyper_parallel.core.collectives import exchange, join_shards, own_shard
 from hyper_parallel.core.cuts import chunk_sizes
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, changed, wrap_forward
-from hyper_parallel.distributed.expert_parallel.archetypes import takes_blocks
+from hyper_parallel.distributed.expert_parallel.archetypes import call_of
 
 
 @dataclass
@@ -25,7 +25,13 @@ class Dispatch:
     with_copies: Topology | None
 
     def attach(self, experts: nn.Module) -> None:
-        wrap_forward(experts, partial(self._run_blocks if takes_blocks(experts) else self._run, experts))
+        runs: dict[str | None, Forward] = {
+            "blocks": self._run_blocks,
+            "runs": self._run_sorted,
+            "choices": self._run,
+            "look_up": self._look_up,
+        }
+        wrap_forward(experts, partial(runs[call_of(experts)], experts))
 
     def _run(self, experts: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         tokens, choices, weights = as_keywords(forward, args, kwargs).values()
@@ -50,6 +56,27 @@ class Dispatch:
         by_token = blocks.view(self.expert_count, -1, blocks.shape[-1]).transpose(0, 1)
         return self._send_own_part(send, by_token).transpose(0, 1).flatten(0, 1)
 
+    def _run_sorted(self, experts: nn.Module, forward: Forward, rows: Tensor, counts: list[int], /) -> Tensor:
+        """For one linear of all experts, whose output has another width than its input."""
+
+        def compute(arrived: Tensor, choices: Tensor) -> Tensor:
+            if not self._own_count:
+                return _no_rows(experts, arrived, experts.weight.shape[1])  # type: ignore[index]
+            order = choices.argsort(stable=True)
+            with changed(experts, "num_experts", self._own_count):
+                output = forward(arrived[order], choices.bincount(minlength=self._own_count).tolist())
+            return output[order.argsort()]
+
+        choices = torch.repeat_interleave(torch.tensor(counts, device=rows.device))[:, None]
+        send = partial(self._dispatch, compute)
+        return self._send_own_part(send, rows, choices, rows.new_ones(choices.shape))
+
+    def _look_up(self, table: Any, forward: Forward, choices: Tensor, /) -> Tensor:
+        flat = choices.reshape(-1, 1)
+        ones = table.weight.new_ones(flat.shape)  # they stand for the tokens, of which a table reads nothing
+        send = partial(self._dispatch, lambda _, own: forward(own))
+        return self._send_own_part(send, ones, flat, ones).unflatten(0, choices.shape)
+
     def _send_own_part(self, send: Forward, *by_token: Tensor) -> Tensor:
         if self.with_copies is None:
             return send(*by_token)
@@ -72,15 +99,22 @@ class Dispatch:
             local_choices.repeat_interleave(arriving.flatten(), output_size=sum(received)),
         )
         returned = exchange(results, received, sent, group)
-        in_order = returned.index_select(0, order.argsort()).view(*choices.shape, tokens.shape[1])
+        in_order = returned.index_select(0, order.argsort()).view(*choices.shape, returned.shape[1])
         return (in_order * weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
     def _compute(self, experts: nn.Module, forward: Forward, tokens: Tensor, choices: Tensor) -> Tensor:
-        own = [attrgetter(name)(experts) for name, _ in experts.named_parameters()]
-        if not len(
-            tokens
-        ):  # all ranks must still meet in the backward pass, with a gradient for every weight
-            return tokens + torch.cat([weight.flatten()[:0] for weight in own]).sum().to(tokens.dtype)
-        count = chunk_sizes(self.expert_count, self.mesh.size())[self.mesh.get_local_rank()]
-        with changed(experts, "num_experts", count):
+        if not len(tokens):
+            return _no_rows(experts, tokens, tokens.shape[1])
+        with changed(experts, "num_experts", self._own_count):
             return forward(tokens, choices[:, None], tokens.new_ones(len(tokens), 1)).view(tokens.shape)
+
+    @property
+    def _own_count(self) -> int:
+        return chunk_sizes(self.expert_count, self.mesh.size())[self.mesh.get_local_rank()]
+
+
+def _no_rows(experts: nn.Module, tokens: Tensor, width: int) -> Tensor:
+    """All ranks must still meet in the backward pass, with a gradient for every weight."""
+    own = [attrgetter(name)(experts) for name, _ in experts.named_parameters()]
+    nothing = torch.cat([weight.flatten()[:0] for weight in own]).sum().to(tokens.dtype)
+    return tokens[:, :1].expand(0, width) + nothing

@@ -19,7 +19,7 @@ from hyper_parallel.distributed.common.input_checks import (
 from hyper_parallel.distributed.common.staged_tower import StagedTowerAdapter
 from hyper_parallel.distributed.common.state import state_of
 from hyper_parallel.distributed.common.topology import Topology
-from hyper_parallel.distributed.common.wrapping import Forward
+from hyper_parallel.distributed.common.wrapping import Forward, changed, wrap_forward
 from hyper_parallel.distributed.pipeline_parallel.tied_weights import TiedWeights
 
 _FOR_THE_HEAD = ("labels", "logits_to_keep")
@@ -100,6 +100,7 @@ class Stage:
         self.tower, self._compute_dtype = tower, compute_dtype
         self._received: Sequence[Tensor] = ()
         self._features: Sequence[Tensor] = ()
+        self._own_output: Tensor | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stage":
         _stages.add(stage := super().__new__(cls))  # here, so that a copy of the model is found too
@@ -114,8 +115,10 @@ class Stage:
         stand_ins: dict[nn.Module, Elsewhere] = {
             layer: Elsewhere(index) for index, layer in enumerate(anatomy.layers) if index not in self.layers
         }
-        for stand_in in stand_ins.values():
+        for layer, stand_in in stand_ins.items():
             stand_in.outputs = layer_outputs
+            # The decoder may pick a layer's mask by its kind.
+            vars(stand_in).update({name: each for name, each in vars(layer).items() if isinstance(each, str)})
         if not self.is_first:
             stand_ins |= {part: Elsewhere(num_embeddings=self._vocab_size) for part in anatomy.before}
             # The decoder may scale what it takes for embeddings, so the layers get the original again.
@@ -126,6 +129,8 @@ class Stage:
                 _hollow_out(tower)
         if not self.is_last:
             stand_ins |= {part: Elsewhere() for part in (*anatomy.after, *anatomy.heads)}
+            wrap_forward(stand_ins[anatomy.layers[self.layers.stop]], self._note_own_output)
+            wrap_forward(anatomy.decoder, self._end_after_own_layers)
         for owner in (self.model, anatomy.decoder, anatomy.layers):
             for name, child in list(owner.named_children()):
                 setattr(owner, name, stand_ins.get(child, child))
@@ -216,6 +221,17 @@ class Stage:
 
     def _as_embeddings(self) -> Tensor:
         return self._hand_over()[..., : self._width].contiguous()
+
+    def _note_own_output(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        self._own_output = forward(*args, **kwargs)
+        return self._own_output
+
+    def _end_after_own_layers(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """What the decoder does after its layers, such as a norm without weights, is for the last stage."""
+        with changed(self, "_own_output", None):
+            output = forward(*args, **kwargs)
+            output["last_hidden_state"] = self._own_output
+        return output
 
     def _add_earlier_routers(self, decoder: nn.Module, args: Any, output: Any) -> None:
         if earlier := [each.flatten(0, 1) for each in self._received[1:]]:

@@ -28,6 +28,16 @@ LINEAR |= {
     "mlp_only_layers": [0, 1],
 }
 BLOCKS = GROUPED | {"num_local_experts": 3, "intermediate_size_mlp": 40, "head_dim": 8}
+RUNS = GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 3, "kv_channels": 8}
+TABLES = GROUPED | {"is_moe": True, "num_experts": 25, "num_experts_per_tok": 2}
+BESIDE = GROUPED | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 12,
+}
+BESIDE |= {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 0}
+HYBRID = GROUPED | {"layer_types": ["conv", "full_attention"]}
 STRUCTURES = {
     "Conv1D, fused block by block": ("gpt2", {}),
     "fused head by head, parallel MLP": ("gpt_neox", {"intermediate_size": 41}),
@@ -43,6 +53,7 @@ STRUCTURES = {
     "a norm for each head": ("stablelm", GROUPED | {"qk_layernorm": True}),
     "latent attention, experts": ("glm4_moe_lite", LATENT | EXPERTS),
     "experts that take all tokens": ("llama4_text", BLOCKS),
+    "a linear of all experts": ("jetmoe", RUNS | {"num_experts_per_tok": 2, "num_attention_heads": 4}),
     "attention that its first call replaces": ("big_bird", {"is_decoder": True, "intermediate_size": 40}),
     "linear attention": ("qwen3_next", GROUPED | LINEAR),
     "Mamba 2": ("mamba2", {"num_heads": 6, "head_dim": 16, "n_groups": 2, "state_size": 4, "chunk_size": 4}),
@@ -91,6 +102,13 @@ def on_another_axis(model_type, fields, mesh, options):
         ("gpt2", {}, "pp=2", {}),  # with positions of its own, and the cache as a positional argument
         ("falcon", {"alibi": True}, "pp=2", {}),  # its layers return tuples
         ("llama4_text", BLOCKS, "fsdp=2", {"ep": 2}),
+        ("olmo", GROUPED, "pp=2", {}),  # its final norm has no weights
+        ("jetmoe", RUNS, "fsdp=2", {"ep": 2}),
+        ("doge", TABLES, "fsdp=2", {"ep": 2}),
+        ("gemma4_text", BESIDE, "fsdp=2", {"ep": 2}),
+        ("gpt2", {}, "cp=2", {}),  # it reshapes its output
+        ("stablelm", GROUPED, "cp=2", {}),  # its layers pass no keywords on
+        ("lfm2", HYBRID, "cp=2", {}),  # with convolutions
         ("olmo2", GROUPED, "cp=2", {"cp_ring": True}),
         ("granite", GROUPED, "tp=2", {"sp": True}),
         ("glm4_moe_lite", LATENT | EXPERTS, "fsdp=2", {"ep": 2}),
@@ -98,6 +116,13 @@ def on_another_axis(model_type, fields, mesh, options):
 )
 def test_the_other_axes_are_inferred_too(ranks, model_type, fields, mesh, options):
     ranks(2).run(on_another_axis, model_type, fields, mesh, options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "mesh"), [("gpt2", {}, "pp=2,cp=2"), ("lfm2", HYBRID, "cp=2,tp=2")]
+)
+def test_axes_that_are_proved_apart_work_together(ranks, model_type, fields, mesh):
+    ranks(4).run(trains_and_generates_alike, model_type, fields, mesh)
 
 
 def an_encoder_decoder_is_split(mesh):
