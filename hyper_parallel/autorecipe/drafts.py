@@ -31,6 +31,7 @@ class Draft:
     loss: Loss = "other"
     layer_outputs: int = 0
     whole_sequence: Collection[str] = ()
+    shared_towers: tuple[str, ...] = ()
 
     def recipe(self, small: nn.Module | None = None) -> Recipe:
         """For the model, or else for `small`."""
@@ -50,6 +51,7 @@ class Draft:
             "conditional": list(spread(dict.fromkeys(self.conditional, True))),
             "read_from_above": spread(self.read_from_above),
             "whole_sequence": list(spread(dict.fromkeys(self.whole_sequence, True))),
+            "shared_towers": list(self.shared_towers),
             "layer_outputs": self.layer_outputs,
             "loss": self.loss if self.loss != "causal" else None,
         }

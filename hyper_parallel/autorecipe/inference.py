@@ -21,6 +21,7 @@ from hyper_parallel.autorecipe.proposals import Proposal, Proposer, Split
 from hyper_parallel.autorecipe.small_config import drops_layers
 from hyper_parallel.autorecipe.small_copy import Unproved, describe, small_copy
 from hyper_parallel.autorecipe.structure import Structure, fingerprint
+from hyper_parallel.autorecipe.towers import with_towers
 from hyper_parallel.autorecipe.tracing import trace
 from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.recipes.schema import Recipe
@@ -173,6 +174,8 @@ class _Inference:
             )
         if not self.draft.split:
             raise Unproved(next(iter(reasons.values()), "it has nothing that a style splits"))
+        if axis == "tp" and self._sizes.keys().isdisjoint(("sp", "cp", "pp")):
+            self.draft = with_towers(self.draft, self._small, self._sizes["tp"], reasons)
         self.notes += tensor_notes(self.draft, reasons, axis, self._sizes[axis])
         self.draft = replace(self.draft, split=self.draft.split | _joined(others))
 

@@ -43,7 +43,8 @@ def tensor_notes(draft: Draft, reasons: Mapping[str, str], axis: str, ranks: int
         seen.update(matrices)
         why = next((reason for outer, reason in reasons.items() if is_within(twin, outer)), None)
         skipped = next((outer for outer in draft.conditional if is_within(twin, outer)), None)
-        if not matrices or (axis == "ep" and not why):
+        is_shared = any(is_within(name, tower) for tower in draft.shared_towers)
+        if not matrices or is_shared or (axis == "ep" and not why):
             continue
         if twin in draft.split and draft.split[twin].real["style"] == "columns":
             if why:

@@ -44,13 +44,15 @@ def apply_recipe(plan: SplitPlan, recipe: Recipe) -> None:
     model = plan.model
     context = ReplacementContext(getattr(model, "config", None), plan.options.sizes(plan.topology))
     spec, towers = encoder_of(recipe, model)
-    matches = match_entries(recipe, dict(model.named_modules()), context, towers)
+    stacked = matching_names("shared_towers", recipe.shared_towers, dict(model.named_modules()))
+    matches = match_entries(recipe, dict(model.named_modules()), context, [*towers, *stacked])
     with ExitStack() as undo:
         modules = replace_modules(model, matches, context, undo)
         if spec:
             plan.step(EncoderParallel).share_towers(
                 plan, spec, [model.get_submodule(name) for name in towers]
             )
+        plan.step(EncoderParallel).share_stacks(plan, [model.get_submodule(name) for name in stacked])
         for name, (title, entry) in matches.items():
             try:
                 _plan_module(plan, modules[name], entry, context)

@@ -174,6 +174,8 @@ class Recipe(_Closed):
     plan_overrides: tuple[Override, ...]
     # The dotted path of an EncoderParallelAdapterSpec. It applies to a model that has the spec's subtrees.
     encoder: str | None = None
+    # Globs for towers that take a stack of images. Each tp rank runs some of the images.
+    shared_towers: tuple[str, ...] = ()
     # Globs for the modules that fsdp gathers on their own. By default, the decoder's layers.
     fsdp_units: tuple[str, ...] | None = None
     # Globs for the modules that some calls skip. Needs `fsdp_units`.

@@ -42,7 +42,8 @@ class _Step:
         self._tensors = plan.step(TensorParallel).tensors
         self._dealt = plan.step(ExpertParallel).experts.dealt
         self._stage = plan.state.get(Stage)
-        self._present = set(model.modules()).difference(*(tower.modules() for tower in plan.towers))
+        towers = (*plan.towers, *plan.shared_towers)
+        self._present = set(model.modules()).difference(*(tower.modules() for tower in towers))
         self._config, self._itemsize = model.config.get_text_config(), model.dtype.itemsize
         self._rows, self._whole = rows, rows * length
         cuts = self._size("cp") * (self._size("tp") if plan.sp else 1)

@@ -81,6 +81,8 @@ class SplitPlan:
         # Blocks that take each token on its own, with their numbers of experts.
         self.feed_forwards: dict[nn.Module, int] = {}
         self.towers: list[nn.Module] = []
+        # Towers without an adapter, whose images the tp ranks share.
+        self.shared_towers: list[nn.Module] = []
         self.staged_tower: StagedTowerAdapter | None = None
         # What `fully_shard` gathers on its own. None leaves that to the model's anatomy.
         self.fsdp_units: list[nn.Module] | None = None

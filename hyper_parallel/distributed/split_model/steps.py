@@ -54,7 +54,7 @@ class SeedRandomStreams(Step):
             return
         may_draw = (plan.model, *plan.bodies, *plan.attentions)
         for module in reversed(list(plan.model.modules())):
-            if module in plan.towers:
+            if module in plan.towers or module in plan.shared_towers:
                 plan.streams.attach(module, ("cp", "tp"))
             elif module in plan.tp_regions and not isinstance(module, nn.Linear):
                 since = plan.tp_region_starts.get(module, ())

@@ -178,8 +178,10 @@ def _sum_together(weights: list[Any]) -> None:
             weight.grad = with_shard(weight, total.view(weight.shape).clone(), weight.placements)
 
 
-def _sum_if_partial(gradient: DTensor) -> DTensor:
-    """Runs once a backward pass, however often the parameter was used."""
+def _sum_if_partial(gradient: DTensor | None) -> DTensor | None:
+    """Runs once a backward pass, however often the parameter was used. A skipped module's gets None."""
+    if gradient is None:
+        return None
     if not gradient.requires_grad and gradient.placements == (Partial(),):
         total = sum_over_group(shard_of(gradient), gradient.device_mesh.get_group())
         return with_shard(gradient, total, (Replicate(),))

@@ -1,7 +1,5 @@
 """dp and fsdp without a recipe, where the ranks' calls differ."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ import transformers
 from torch import nn
 
 from conformance.families.weights import randomise
-from hyper_parallel import UnsplitWarning, train_step
+from hyper_parallel import train_step
 from tests.hyper_parallel.autorecipe.tiny import SIZES, assert_near, assert_near_gradients, built, rows, tiny
 from tests.models import beside
 
@@ -50,17 +48,6 @@ def one_rank_skips_the_tower(mesh, frozen):
 @pytest.mark.parametrize(("mesh", "frozen"), [("dp=2", False), ("fsdp=2", False), ("fsdp=2", True)])
 def test_one_rank_skips_the_tower(ranks, mesh, frozen):
     ranks(2).run(one_rank_skips_the_tower, mesh, frozen)
-
-
-def tp_leaves_the_tower_whole_and_says_so():
-    message = "vision_tower stays whole under tp, which costs"
-    with nullcontext() if dist.get_rank() else pytest.warns(UnsplitWarning, match=message):
-        model, reference = beside(llava(), "tp=2")
-    backward_of_each(model, reference, [with_an_image(rows())] * 2)
-
-
-def test_tp_leaves_the_tower_whole_and_says_so(ranks):
-    ranks(2).run(tp_leaves_the_tower_whole_and_says_so)
 
 
 def the_ranks_drop_other_layers():
