@@ -4,9 +4,10 @@ import math
 import os
 from collections.abc import Collection
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from hyper_parallel.core.devices import start_rank
 
 AXES = ("pp", "dp", "fsdp", "cp", "tp")
 OPTIONS = ("ep", "sp", "encoder_cp")
@@ -15,8 +16,8 @@ OPTIONS = ("ep", "sp", "encoder_cp")
 def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
     """A mesh over all ranks from a text such as "tp=2,cp=2", with its axes in the order of `AXES`.
 
-    Starts the default process group from torchrun's variables if there is none. The device is the
-    machine's accelerator, or the CPU when there is none or the group is gloo's.
+    Starts the default process group from torchrun's variables if there is none, and sets the rank's
+    device: the machine's accelerator, or the CPU when there is none, on a Mac, or if the group is gloo's.
     """
     sizes = parse_sizes(spec)
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 0))
@@ -26,7 +27,7 @@ def build_mesh(spec: str, *, device_type: str | None = None) -> DeviceMesh:
         raise ValueError(
             f"spec={spec!r} needs {needed} ranks, but {found}; start with torchrun --nproc-per-node {needed}"
         )
-    return init_device_mesh(device_type or _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(start_rank(device_type), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def parse_sizes(spec: str, options: Collection[str] = ()) -> dict[str, int]:
@@ -47,14 +48,3 @@ def parse_sizes(spec: str, options: Collection[str] = ()) -> dict[str, int]:
             raise ValueError(f"spec={spec!r} names {axis} twice")
         sizes[axis] = int(size)
     return {axis: sizes[axis] for axis in (*AXES, *options) if sizes.get(axis)}
-
-
-def _device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if (
-        accelerator is None
-        or accelerator.type == "mps"
-        or (dist.is_initialized() and dist.get_backend() == "gloo")
-    ):
-        return "cpu"
-    return accelerator.type
