@@ -89,10 +89,13 @@ class TiedWeights:
             gradient += self._the_others(gradient)
 
     def _the_others(self, own: Tensor) -> Tensor:
+        """In turn. To NCCL a batch of transfers is a collective, whose first the middle stages must join."""
         group, sent = self._topology.group("pp"), own.contiguous()
-        other, peer = torch.empty_like(sent), 0 if self._is_last else group.size() - 1
-        sending = dist.P2POp(dist.isend, sent, group=group, group_peer=peer)
-        receiving = dist.P2POp(dist.irecv, other, group=group, group_peer=peer)
-        for transfer in dist.batch_isend_irecv([sending, receiving]):
-            transfer.wait()
+        other = torch.empty_like(sent)
+        if self._is_first:
+            dist.send(sent, group=group, group_dst=group.size() - 1)
+            dist.recv(other, group=group, group_src=group.size() - 1)
+        else:
+            dist.recv(other, group=group, group_src=0)
+            dist.send(sent, group=group, group_dst=0)
         return other

@@ -1,4 +1,5 @@
 import gc
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -135,3 +136,15 @@ def classify(kind, labels):
 )
 def test_classifiers_match_on_right_padded_rows(ranks, kind, labels):
     ranks(2).run(classify, kind, labels)
+
+
+def tied_ends_around_a_middle():
+    model, reference = beside(small_model(tie_word_embeddings=True, num_hidden_layers=4).train(), "pp=4")
+    with patch.object(dist, "batch_isend_irecv", side_effect=AssertionError("NCCL needs all stages here")):
+        for each in (model, reference):
+            each(**labelled("unmasked")).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+def test_tied_weights_travel_in_no_collective_that_the_middle_stages_skip(ranks):
+    ranks(4).run(tied_ends_around_a_middle)
