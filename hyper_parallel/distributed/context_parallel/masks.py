@@ -1,5 +1,9 @@
 """The whole sequence's mask, of which a rank builds only the blocks that it needs."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,13 +15,59 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
+# By queries and keys, the tiles in which some query sees some key. True where the mask hides nothing.
+Tiles = dict[tuple[range, range], bool]
 
-class LazyMask:
+
+def in_tiles(positions: range, size: int) -> list[range]:
+    return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+
+class Mask(ABC):
+    # Whether attention's own `is_causal` says everything.
+    is_needless = False
+
+    def __init__(self) -> None:
+        self._tiles: dict[tuple[tuple[range, ...], ...], Tiles] = {}
+
+    @abstractmethod
+    def _values(self, queries: range, keys: range) -> Tensor:
+        """Boolean or additive, `(rows, 1, queries, keys)`."""
+
+    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        """Additive."""
+        values = self._values(queries, keys)
+        if values.dtype != torch.bool:
+            return values.to(dtype)
+        return torch.full(values.shape, -torch.inf, dtype=dtype, device=values.device).masked_fill_(values, 0)
+
+    def of_new(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        """`queries` count from the call's first token."""
+        return self.block(queries, keys, dtype)
+
+    def tiles(self, queries: Sequence[range], keys: Sequence[range]) -> Tiles:
+        """The host waits for the device once, and all layers and both passes share the answer."""
+        if (grid := (tuple(queries), tuple(keys))) not in self._tiles:
+            pairs = list(product(queries, keys))
+            flags = torch.stack([self._flags(*pair) for pair in pairs]).tolist() if pairs else []
+            self._tiles[grid] = {
+                pair: whole for pair, (some, whole) in zip(pairs, flags, strict=True) if some
+            }
+        return self._tiles[grid]
+
+    def _flags(self, queries: range, keys: range) -> Tensor:
+        values = self._values(queries, keys)
+        if values.dtype == torch.bool:
+            return torch.stack([values.any(), values.all()])
+        return torch.stack([~values.isneginf().all(), ~values.any()])
+
+
+class LazyMask(Mask):
     """Takes the arguments of a transformers mask function: causality, windows, padding and packing."""
 
     def __init__(self, **description: Any) -> None:
+        super().__init__()
         self._description = description
-        self._wholes: dict[torch.dtype, Tensor | None] = {}
         self._latest: dict[tuple[range, range, torch.dtype], Tensor] = {}
         self._packed: LazyMask | None = None
 
@@ -29,14 +79,21 @@ class LazyMask:
             self._packed = LazyMask(**self._description | never_skipped | {"mask_function": rule})
         return self._packed
 
-    def whole(self, dtype: torch.dtype) -> Tensor | None:
-        """Additive, and one tensor for all layers. None where attention needs no mask."""
-        if dtype not in self._wholes:
-            seen = sdpa_mask(**self._description)
-            self._wholes[dtype] = None if seen is None else _additive(seen, dtype)
-        return self._wholes[dtype]
+    @cached_property
+    def is_needless(self) -> bool:  # type: ignore[override]
+        """transformers decides that before it builds the mask, which here has no rows and costs nothing."""
+        empty = {"batch_size": 0, "mask_function": lambda row, *_: row >= 0, "use_vmap": False}
+        return sdpa_mask(**self._description | empty) is None
 
-    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+    def of_new(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+        """Keeps the latest, since all layers ask for the same."""
+        if (queries, keys, dtype) not in self._latest:
+            first = int(self._description.get("q_offset", 0))
+            block = self.block(range(first + queries.start, first + queries.stop), keys, dtype)
+            self._latest = {(queries, keys, dtype): block}
+        return self._latest[queries, keys, dtype]
+
+    def _values(self, queries: range, keys: range) -> Any:
         extent: dict[str, Any] = {
             "q_offset": queries.start,
             "q_length": len(queries),
@@ -45,51 +102,29 @@ class LazyMask:
             "allow_is_causal_skip": False,
             "allow_is_bidirectional_skip": False,
         }
-        return _additive(sdpa_mask(**self._description | extent), dtype)
-
-    def of_new(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
-        """`queries` count from the call's first token. In decoding, all layers ask for the same."""
-        if (queries, keys, dtype) not in self._latest:
-            first = int(self._description.get("q_offset", 0))
-            block = self.block(range(first + queries.start, first + queries.stop), keys, dtype)
-            self._latest = {(queries, keys, dtype): block}
-        return self._latest[queries, keys, dtype]
+        return sdpa_mask(**self._description | extent)
 
 
-class GivenMask:
+class GivenMask(Mask):
     """A mask of four dimensions that the caller made."""
 
     def __init__(self, mask: Tensor) -> None:
         if mask.shape[1] != 1:
             raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; under cp all heads share one")
+        super().__init__()
         self._mask = mask
 
-    def whole(self, dtype: torch.dtype) -> Tensor:
-        return _additive(self._mask, dtype)
-
-    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
-        return _additive(self._mask[..., queries.start : queries.stop, keys.start : keys.stop], dtype)
-
-    of_new = block
+    def _values(self, queries: range, keys: range) -> Tensor:
+        return self._mask[..., queries.start : queries.stop, keys.start : keys.stop]
 
 
-class PickedKeys:
+class PickedKeys(Mask):
     """For sparse attention: the positions that each query sees. `picked` begins with the query `first`."""
 
     def __init__(self, picked: Tensor, first: int) -> None:
+        super().__init__()
         self._picked, self._first = picked, first
 
-    def block(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:
+    def _values(self, queries: range, keys: range) -> Tensor:
         picked = self._picked.narrow(1, queries.start - self._first, len(queries))
-        return _additive(build_selection_mask(picked - keys.start, len(keys)).unsqueeze(1), dtype)
-
-    of_new = block
-
-
-Mask = LazyMask | GivenMask | PickedKeys
-
-
-def _additive(mask: Any, dtype: torch.dtype) -> Tensor:
-    if mask.dtype != torch.bool:
-        return mask.to(dtype)
-    return torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device).masked_fill_(mask, 0)
+        return build_selection_mask(picked - keys.start, len(keys)).unsqueeze(1)

@@ -5,6 +5,7 @@ Nothing of the other ranks is kept for the backward pass, which goes round again
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.distributed.context_parallel.masks import Mask
+from hyper_parallel.distributed.context_parallel.masks import Mask, Tiles, in_tiles
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 
 # Scores exist for this many queries and keys at a time.
@@ -33,8 +34,11 @@ def attend_in_a_ring(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Tensors are (batch, heads, own tokens, head size), with any number of heads. `sinks` are by head."""
-    seed = int(torch.randint(2**62, ())) if dropout else 0
-    tiling = _Tiling(mask, pieces, scaling, softcap, dropout, seed)
+    seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
+    keys = [tile for rank in range(pieces.group.size()) for tile in in_tiles(pieces.of(rank), _TILE)]
+    tiling = _Tiling(
+        mask, mask.tiles(in_tiles(pieces.own, _TILE), keys), pieces, scaling, softcap, dropout, seed
+    )
     grouped = query.unflatten(1, (key.shape[1], -1))
     sinks = None if sinks is None else sinks.view(key.shape[1], -1, 1, 1).to(_working_dtype(query))
     return _Ring.apply(grouped, torch.cat([key, value], -1).unsqueeze(2), sinks, tiling).flatten(1, 2)
@@ -60,6 +64,7 @@ class _Tile:
 @dataclass(frozen=True)
 class _Tiling:
     mask: Mask
+    seen: Tiles
     pieces: Pieces
     scaling: float
     softcap: float | None
@@ -70,21 +75,17 @@ class _Tiling:
         """Those in which some query sees some key."""
         group, dtype = self.pieces.group, _working_dtype(query)
         own, theirs = self.pieces.own, self.pieces.of((group.rank() - step) % group.size())
-        for row in range(0, len(own), _TILE):
-            for column in range(0, len(theirs), _TILE):
-                queries, keys = own[row : row + _TILE], theirs[column : column + _TILE]
-                additive = self.mask.block(queries, keys, dtype)
-                if additive.isneginf().all():
-                    continue
-                rows = (..., slice(row, row + len(queries)), slice(None))
-                columns = (..., slice(column, column + len(keys)), slice(None))
-                asking = query[rows].to(dtype)
-                key, value = visitors[columns].to(dtype).tensor_split([query.shape[-1]], -1)
-                scores, slope = self._scores(asking @ key.mT)
-                kept = self._kept(scores, queries, keys)
-                yield _Tile(
-                    rows, columns, asking, key, value, scores.add_(additive.unsqueeze(1)), slope, kept
-                )
+        for queries, keys in product(in_tiles(own, _TILE), in_tiles(theirs, _TILE)):
+            if (queries, keys) not in self.seen:
+                continue
+            rows = (..., slice(queries.start - own.start, queries.stop - own.start), slice(None))
+            columns = (..., slice(keys.start - theirs.start, keys.stop - theirs.start), slice(None))
+            asking = query[rows].to(dtype)
+            key, value = visitors[columns].to(dtype).tensor_split([query.shape[-1]], -1)
+            scores, slope = self._scores(asking @ key.mT)
+            if not self.seen[queries, keys]:
+                scores.add_(self.mask.block(queries, keys, dtype).unsqueeze(1))
+            yield _Tile(rows, columns, asking, key, value, scores, slope, self._kept(scores, queries, keys))
 
     def _scores(self, products: Tensor) -> tuple[Tensor, Tensor | float]:
         if self.softcap is None:
