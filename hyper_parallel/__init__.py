@@ -1,6 +1,6 @@
 """Runs unmodified Hugging Face models in parallel."""
 
-from hyper_parallel.api import from_pretrained, parallelize
+from hyper_parallel.api import from_config, from_pretrained, parallelize
 from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core import Layout
 from hyper_parallel.core.mesh import build_mesh
@@ -18,6 +18,7 @@ __all__ = [
     "UnsplitWarning",
     "build_mesh",
     "clip_grad_norm_",
+    "from_config",
     "from_pretrained",
     "generate",
     "load_checkpoint",

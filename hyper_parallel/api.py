@@ -1,4 +1,4 @@
-"""The two ways to a parallel model."""
+"""The three ways to a parallel model."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.distributed.common.options import Options
-from hyper_parallel.splitting import Instructions, check_setup, load_split, split
+from hyper_parallel.splitting import Instructions, build_split, check_setup, load_split, split
 
 Model = TypeVar("Model", bound=nn.Module)
 StrPath = str | os.PathLike[str]
@@ -70,3 +70,29 @@ def from_pretrained(
     options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers, mixed_precision, cpu_offload)
     check_setup(mesh, options)
     return load_split(str(path_or_id), mesh, partial(Instructions.of, recipe), options, loading_options)
+
+
+def from_config(
+    config: "transformers.PreTrainedConfig | StrPath",
+    mesh: DeviceMesh,
+    recipe: StrPath | None = None,
+    *,
+    seed: int | None = None,
+    ep: int = 1,
+    sp: bool = False,
+    encoder_cp: int = 1,
+    validate: bool = False,
+    cp_ring: bool = False,
+    pp_layers: Sequence[int] | None = None,
+    mixed_precision: str | torch.dtype | None = None,
+    cpu_offload: bool = False,
+    **building_options: Any,
+) -> "transformers.PreTrainedModel":
+    """Builds a split model with new weights, of a config or a folder's. Every rank calls this.
+
+    One `seed` gives the same weights on any mesh. Without it, the first rank's generator draws one. A rank
+    holds its shards and one whole module at a time. Other keywords (`dtype`) go to transformers.
+    """
+    options = Options(ep, sp, encoder_cp, validate, cp_ring, pp_layers, mixed_precision, cpu_offload)
+    check_setup(mesh, options)
+    return build_split(config, mesh, recipe, options, seed, building_options)

@@ -1,5 +1,6 @@
-"""From a model, or from its files, to a split model."""
+"""From a model, its files or its config to a split model."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -17,8 +18,11 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.autorecipe.inference import Inferred, infer_recipe
 from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.checkpoint.initialising import Initialiser
+from hyper_parallel.distributed.checkpoint.quantized import require_plain_weights
 from hyper_parallel.distributed.checkpoint.rank_errors import on_each_rank
-from hyper_parallel.distributed.checkpoint.shard_loading import open_empty
+from hyper_parallel.distributed.checkpoint.shard_loading import Pretrained, fill
+from hyper_parallel.distributed.checkpoint.transformers_internals import build_empty, compute_unsaved_buffers
 from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.distributed.common.plan import SplitPlan
 from hyper_parallel.distributed.common.state import state_of
@@ -75,6 +79,7 @@ def split(
         isinstance(each, DTensor) for each in model.parameters()
     ):
         raise ValueError(f"model={type(model).__name__} is already parallel")
+    require_plain_weights(model)
     model = instructions.convert(model)
     with _naming_the_model_inside(model):
         topology = Topology(mesh, options.needs_fully_shard)
@@ -140,26 +145,68 @@ def load_split(
     def gather(value: Any) -> list[Any]:
         return topology.gather(value, *AXES)
 
-    if options.mixed_precision and not {"dtype", "torch_dtype"} & loading_options.keys():
-        loading_options = loading_options | {"dtype": "float32"}
+    loading_options = _with_a_dtype(loading_options, options)
     config = on_each_rank(lambda: _config(path_or_id, loading_options), gather)
     instructions, kind = instruct(config), model_class(config)
+    files = on_each_rank(lambda: Pretrained(kind, path_or_id, config, loading_options), gather)
     if not options.validate and instructions.run_on_meta:  # validation runs the unsplit model
-        empty = on_each_rank(lambda: open_empty(kind, path_or_id, config, loading_options), gather)
+        empty = on_each_rank(files.empty, gather)
         share = mesh.mesh.flatten().tolist().index(mesh.get_rank()), mesh.size()
         serves = on_each_rank(lambda: empty is not None and empty.ties_hold(*share), gather)
         if all(gather(serves)) and empty:
             model, _ = split(empty.model, mesh, instructions, options, from_first_rank=False)
-            home = torch.device("cpu") if options.cpu_offload else topology.device
-            on_each_rank(lambda: replace(empty, model=model).fill(home), gather)
+            on_each_rank(lambda: fill(model, empty.sources, topology.device, options.cpu_offload), gather)
             return model
 
-    model, loaded = on_each_rank(
-        lambda: kind.from_pretrained(path_or_id, output_loading_info=True, **loading_options), gather
-    )
+    model, loaded = on_each_rank(files.whole, gather)
     # What the checkpoint lacks, or a factory adds, is drawn at random, differently on each rank.
     may_differ = loaded["missing_keys"] or loaded["mismatched_keys"] or not instructions.run_on_meta
     return split(model, mesh, instructions, options, from_first_rank=bool(may_differ))[0]
+
+
+def build_split(
+    config: Any,
+    mesh: DeviceMesh,
+    recipe: Any,
+    options: Options,
+    seed: int | None,
+    building_options: dict[str, Any],
+) -> Any:
+    """`config` is transformers' object, or where to find it. The first rank's seed counts."""
+    topology, building_options = Topology(mesh), _with_a_dtype(building_options, options)
+
+    def gather(value: Any) -> list[Any]:
+        return topology.gather(value, *AXES)
+
+    if isinstance(config, str | os.PathLike):
+        place = os.path.expanduser(config)  # noqa: PTH111  (maybe a hub id)
+        trust = {name: value for name, value in building_options.items() if name == "trust_remote_code"}
+        config = on_each_rank(lambda: _config(place, trust), gather)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        raise ValueError(f"config={type(config).__name__} is no transformers config, model folder or hub id")
+    if seed is not None and not isinstance(seed, int):
+        raise ValueError(f"seed={seed!r} is no whole number")
+    seed = gather(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)[0]
+    instructions, kind = Instructions.of(recipe, config), model_class(config)
+
+    def build(**changes: Any) -> Any:
+        vars(own := copy.deepcopy(config)).pop("quantization_config", None)
+        return build_empty(kind, own, **building_options | changes)
+
+    model, sources = build(), Initialiser(build(dtype=torch.float32), seed).sources()
+    compute_unsaved_buffers(model)
+    if options.validate or not instructions.run_on_meta:  # both need the unsplit model's values
+        on_each_rank(lambda: fill(model, sources, torch.device("cpu"), offload=False), gather)
+        return split(model, mesh, instructions, options, from_first_rank=True)[0]
+    model, _ = split(model, mesh, instructions, options, from_first_rank=False)
+    on_each_rank(lambda: fill(model, sources, topology.device, options.cpu_offload), gather)
+    return model
+
+
+def _with_a_dtype(keywords: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Master weights are float32, whatever the config says."""
+    is_open = options.mixed_precision and not {"dtype", "torch_dtype"} & keywords.keys()
+    return keywords | {"dtype": "float32"} if is_open else keywords
 
 
 def model_class(config: Any) -> Any:

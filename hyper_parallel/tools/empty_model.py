@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
+from hyper_parallel.distributed.checkpoint.transformers_internals import build_empty
 from hyper_parallel.recipes.spelling import nearest
 from hyper_parallel.splitting import model_class
 
@@ -32,12 +32,8 @@ def empty_model(source: str, dtype: str | None = None) -> Any:
 
 
 def empty_model_of(config: Any, dtype: str | None = None) -> Any:
-    kind = model_class(config)
-    # transformers' own classes have only the private method that its auto classes call.
-    build = getattr(kind, "from_config", None) or kind._from_config
     try:
-        with torch.device("meta"):
-            return build(config, **{"dtype": dtype} if dtype else {})
+        return build_empty(model_class(config), config, **{"dtype": dtype} if dtype else {})
     except Exception as error:
         source = config.name_or_path or config.model_type
         raise ValueError(f"transformers can't build the model of {source!r}: {error}") from error

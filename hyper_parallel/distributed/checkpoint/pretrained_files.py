@@ -20,9 +20,13 @@ _FOR_THE_HUB = (
 )
 
 
+def for_the_hub(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _FOR_THE_HUB if name in options}
+
+
 def stored_tensors(path_or_id: str, options: Mapping[str, Any]) -> dict[str, Stored] | None:
     """By their keys. None where the weights are not just plain tensors in safetensors files."""
-    hub_options = {name: options[name] for name in _FOR_THE_HUB if name in options}
+    hub_options = for_the_hub(options)
 
     def find(name: str) -> str | None:
         try:

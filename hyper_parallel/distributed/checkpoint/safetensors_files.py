@@ -21,6 +21,9 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -41,13 +44,13 @@ class Stored:
 
     def read_into(self, target: Tensor, box: Box) -> None:
         for block in box.blocks(_BLOCK_BYTES // self.dtype.itemsize):
-            block.within(box).of(target).copy_(self._read(block))
+            block.within(box).of(target).copy_(self.read(block))
 
     def equals(self, other: "Stored", box: Box) -> bool:
         blocks = box.blocks(_BLOCK_BYTES // self.dtype.itemsize)
-        return all(self._read(block).equal(other._read(block)) for block in blocks)
+        return all(self.read(block).equal(other.read(block)) for block in blocks)
 
-    def _read(self, box: Box) -> Tensor:
+    def read(self, box: Box) -> Tensor:
         strides = [math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize for dim in range(len(self.shape))]
         # From the innermost dimension that is cut, the bytes follow each other.
         cut = max((dim for dim, length in enumerate(box.shape) if length != self.shape[dim]), default=0)
@@ -67,7 +70,7 @@ class Stored:
 
 
 def tensors_in(path: Path) -> dict[str, Stored] | None:
-    """None if the file has a dtype of quantized weights."""
+    """None if the file has a packed dtype."""
     size = path.stat().st_size
     try:
         with path.open("rb", buffering=0) as file:

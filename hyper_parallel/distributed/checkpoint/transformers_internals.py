@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -87,7 +87,7 @@ def _stacked(lists: list[list[Stored]], dim: int) -> list[Source]:
         for index, each in enumerate(tensors):
             box = Box((range(index, index + 1), *map(range, each.shape)))
             box = box.along(dim, range(start + box.ranges[dim].start, start + box.ranges[dim].stop))
-            sources.append(Source(Stored(each.path, each.start, each.dtype, box.shape), box))
+            sources.append(Source(replace(each, shape=box.shape), box))
     return sources
 
 
@@ -108,6 +108,23 @@ def compute_unsaved_buffers(model: Any, owner: Any = None) -> None:
         owner._init_weights(model)
     for child in model.children():
         compute_unsaved_buffers(child, owner)
+
+
+def initialise_along(model: Any, name: str) -> None:
+    """Runs `_init_weights` on the module `name`, then on each around it, as a model's constructor does."""
+    path, owner, calls = name.split(".") if name else [], model, []
+    for length in range(len(path) + 1):
+        module = model.get_submodule(".".join(path[:length]))
+        owner = module if hasattr(module, "_init_weights") else owner
+        calls.append((owner, module))
+    for owner, module in reversed(calls):
+        owner._init_weights(module)
+
+
+def build_empty(kind: Any, config: Any, **options: Any) -> Any:
+    """On the meta device. transformers' own classes have only the method that its auto classes call."""
+    with torch.device("meta"):
+        return (getattr(kind, "from_config", None) or kind._from_config)(config, **options)
 
 
 def export_as(model: Any, source: Any) -> None:

@@ -17,7 +17,7 @@ def require_values(model: nn.Module, topology: Topology) -> None:
     if name := next(filter(None, topology.gather(empty, *AXES)), None):
         raise NotImplementedError(
             f"{name} is on the meta device, and a model can't be initialised once it is split; build it "
-            "on the CPU, or call hyper_parallel.from_pretrained, with which no rank holds all weights"
+            "on the CPU, or call hyper_parallel.from_config, with which no rank holds all weights"
         )
 
 
