@@ -1,11 +1,11 @@
 """The decoding loop."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.agreement import Claim, agree
@@ -17,7 +17,7 @@ from hyper_parallel.infer.callbacks import stop_verdicts
 from hyper_parallel.infer.choosing import TokenChooser
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.gathering import gather_context_parallel_logits, gather_tensor_parallel_logits
-from hyper_parallel.infer.model_defaults import config_of_model, with_the_models_ids
+from hyper_parallel.infer.keywords import Request
 from hyper_parallel.infer.prefixes import context_group, start_of
 from hyper_parallel.infer.prompts import check_input_ids, prompt_mask
 from hyper_parallel.infer.stepping import Stepper, check_model
@@ -32,20 +32,26 @@ _STEERING = (
 def generate(
     model: nn.Module,
     input_ids: Tensor,
-    generation_config: GenerationConfig | None = None,
+    generation_config: "GenerationConfig | transformers.GenerationConfig | None" = None,
     attention_mask: Tensor | None = None,
     *,
     streamer: Any = None,
-    **model_inputs: Any,
-) -> Tensor:
+    **keywords: Any,
+) -> Any:
     """Returns the left-padded prompts followed by their new tokens, with padding after a row's end.
 
     The model is a transformers decoder, plain or parallel; the ranks that share it pass the same arguments.
-    With no `generation_config` the model's own applies. `model_inputs` (images, say) go to the model.
+    With no `generation_config` the model's own applies. `keywords` that name a setting override it, and the
+    others (images, say) go to the model. A setting that this loop lacks hands the call to `model.generate`.
     A transformers `streamer` gets the prompts and then each step's tokens, on the ranks that pass one.
     """
+    request = Request(model, generation_config, keywords)
     try:
-        call = _agreed_call(model, input_ids, generation_config, attention_mask, model_inputs)
+        if request.needs_transformers():
+            sequences = request.run_in_transformers(input_ids, attention_mask, streamer)
+            streamer = None  # which has been ended
+            return sequences
+        call = _agreed_call(model, input_ids, request, attention_mask)
         if streamer is not None:
             streamer.put(input_ids.cpu())
         with shared_random_state(model), decoding(model):
@@ -68,7 +74,9 @@ def prefill(
     With `context_parallel_cache` it holds only this rank's share. A prefix in the config comes before it.
     """
     config = generation_config or GenerationConfig(pad_token_id=None)
-    call = _agreed_call(model, input_ids, config, attention_mask, model_inputs, is_prefix=True)
+    call = _agreed_call(
+        model, input_ids, Request(model, config, model_inputs), attention_mask, is_prefix=True
+    )
     call.stepper.next_logits(call.prompts)
     (start := call.stepper.after_the_prompts()).note_on_cache()
     return start.cache
@@ -87,15 +95,14 @@ class _Call:
 def _agreed_call(
     model: nn.Module,
     input_ids: Tensor,
-    given: Any,
+    request: Request,
     attention_mask: Tensor | None,
-    inputs: Mapping[str, Any],
     is_prefix: bool = False,
 ) -> _Call:
     def check() -> tuple[_Call, Claim]:
         check_model(model)
         check_input_ids(model, input_ids)
-        config = _settings(model, given, input_ids.shape[1])
+        config, inputs = request.config(input_ids.shape[1]), request.model_inputs
         # Tokens are drawn on the model's device, since that is the generator which the ranks share.
         prompts = input_ids.to(next(model.parameters()).device, torch.long, copy=True)
         mask = prompt_mask(model, prompts, attention_mask, config, is_prefix)
@@ -109,15 +116,6 @@ def _agreed_call(
         return check()[0]
     call, by_shard = agree(state.topology, "the prompts or settings", check, figures=1)
     return dataclasses.replace(call, has_callbacks=any(flag for (flag,) in by_shard))
-
-
-def _settings(model: nn.Module, given: GenerationConfig | None, prompt_length: int) -> GenerationConfig:
-    if given is None:
-        given = config_of_model(model, prompt_length)
-    if not isinstance(given, GenerationConfig):
-        kind = f"{type(given).__module__}.{type(given).__name__}"
-        raise ValueError(f"generation_config is a {kind}, not a hyper_parallel.GenerationConfig")
-    return with_the_models_ids(given, model)
 
 
 def _decode(model: Any, call: _Call, streamer: Any) -> Tensor:

@@ -56,8 +56,8 @@ class Stepper:
         # `forward` takes any keyword, so a misspelt or misplaced one would do nothing.
         if unknown := sorted(inputs.keys() - (accepted - _RESERVED)):
             raise ValueError(
-                f"{unknown[0]}={describe(inputs[unknown[0]])} is no input that generate can pass to "
-                f"{type(model).__name__}; settings go in generation_config"
+                f"{unknown[0]}={describe(inputs[unknown[0]])} is no setting, and no input that generate can "
+                f"pass to {type(model).__name__}"
             )
         inputs = {
             name: item.to(input_ids.device) if torch.is_tensor(item) else item

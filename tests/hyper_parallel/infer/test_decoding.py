@@ -1,5 +1,7 @@
 """transformers' own `generate` is the reference, which also pins the private hooks that the loop calls."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -176,12 +178,44 @@ def test_the_models_own_config(own):
     ("name", "value"),
     [("num_beams", 2), ("min_p", 0.1), ("forced_eos_token_id", 0), ("cache_implementation", "quantized")],
 )
-def test_own_settings_that_would_be_lost_are_refused(name, value):
+def test_a_setting_that_the_loop_lacks_is_refused_beside_one_that_only_it_has(name, value):
     model, inputs = model_and_inputs()
     vars(model.generation_config).update({name: value, "do_sample": True})
-    with pytest.raises(NotImplementedError, match=f"{name}={value!r}"):
-        generate(model, **inputs)
+    with pytest.raises(NotImplementedError, match=f"{name}={value!r}.*mask_dtype"):
+        generate(model, **inputs, mask_dtype=torch.bool)
     ours(model, inputs, max_new_tokens=1)
+
+
+def _in_transformers_forms(mesh):
+    reference, inputs = model_and_inputs()
+    reference.generation_config.update(max_new_tokens=5, pad_token_id=1, repetition_penalty=1.5)
+    model = parallelize(copy.deepcopy(reference), build_mesh(mesh))
+    config = transformers.GenerationConfig(max_new_tokens=7, **SAMPLING)
+    banning = transformers.LogitsProcessorList([transformers.SuppressTokensLogitsProcessor(range(48))])
+    for keywords in (
+        {"max_new_tokens": 3, "use_cache": False},
+        {"max_new_tokens": None, "max_length": 12, "eos_token_id": list(range(40, 70)), **SAMPLING},
+        {"generation_config": config},
+        {"generation_config": config, "top_k": 2, "logits_processor": banning},
+        {"num_beams": 2, "num_return_sequences": 2, "logits_processor": banning},
+        {"generation_config": config, "min_p": 0.3},
+        {"prefix_allowed_tokens_fn": lambda *_: [4, 5]},
+    ):
+        torch.manual_seed(0)
+        found = generate(model, **inputs, **keywords)
+        torch.manual_seed(0)
+        assert found.tolist() == reference.generate(**inputs, **keywords).tolist(), keywords
+    found = generate(model, **inputs, return_dict_in_generate=True, output_scores=True)
+    assert len(found.scores) == 5
+    found = generate(model, generation_config=GenerationConfig(**SETTINGS), max_new_tokens=2, **inputs)
+    assert found.equal(ours(model, inputs, max_new_tokens=2))
+    with pytest.raises(ValueError, match="num_beams is no field"):
+        generate(model, generation_config=GenerationConfig(), num_beams=2, **inputs)
+
+
+@pytest.mark.parametrize("mesh", ["tp=2", "pp=2"])
+def test_transformers_keywords_and_config(ranks, mesh):
+    ranks(2).run(_in_transformers_forms, mesh)
 
 
 @pytest.mark.parametrize(
@@ -198,9 +232,9 @@ def test_own_settings_that_would_be_lost_are_refused(name, value):
         ("attention_mask", torch.tensor([[1, 0]]), "right padding"),
         ("attention_mask", torch.zeros(1, 2), "all padding"),
         ("attention_mask", torch.tensor([[-torch.inf, 0]]), "-inf"),
-        ("generation_config", transformers.GenerationConfig(), "transformers"),
-        ("max_new_tokens", 3, "generation_config"),
-        ("use_cache", False, "generation_config"),
+        ("generation_config", {"max_new_tokens": 3}, "dict"),
+        ("max_new_tokens", -3, "0 or more"),
+        ("max_tokens", 3, "no setting"),
         ("model", torch.nn.Linear(1, 1), "Linear"),
     ],
 )
