@@ -21,6 +21,8 @@ from hyper_parallel.distributed.pipeline_parallel.tower_results import (
 
 # With this keyword a call runs only the own stage: on the value, and returning what to send on.
 RECEIVED = "hyper_parallel_received"
+# With this one the last stage passes its output to the value, and what that returns is the output.
+FINISH = "hyper_parallel_finish"
 
 
 @dataclass
@@ -40,9 +42,10 @@ class Relay:
 
     def _run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         stage, inputs = self.stage, as_keywords(forward, args, kwargs)
+        finish = inputs.pop(FINISH, lambda output: output)
         if RECEIVED in inputs:
             output, sent = stage.run(forward, inputs.pop(RECEIVED), inputs)
-            return output.loss if stage.is_last else sent
+            return finish(output).loss if stage.is_last else sent
         stage.check(inputs)
         if inputs.get("labels") is not None and hasattr(stage.model, "prepare_inputs_for_generation"):
             ignored = inputs.get("ignore_index", IGNORED)
@@ -55,6 +58,7 @@ class Relay:
         received = None if stage.is_first else _Receive.apply(anchor, stage, stage.shapes(inputs)[0], *pixels)
         try:
             output, sent = stage.run(forward, received, inputs)
+            output = finish(output) if stage.is_last else output
         except Exception as error:
             if stage.is_last:  # only it runs the head and the loss, and the others wait for its output
                 self._from_the_last(f"{error} ({type(error).__name__} on the last stage)")

@@ -20,12 +20,14 @@ from hyper_parallel.distributed.common.state import ParallelState
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard, float_inputs
-from hyper_parallel.distributed.training.own_loss import OwnLoss
+from hyper_parallel.distributed.training.own_loss import CLASSIFIERS, OwnLoss, count_labels
 from hyper_parallel.distributed.training.split_logits import has_the_usual_loss
 from hyper_parallel.distributed.training.split_loss import targets_of
 
 
-def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[dict[str, Any]], int]:
+def agreed_calls(
+    model: Any, state: ParallelState, batches: Any, *, has_a_loss_fn: bool = False
+) -> tuple[list[dict[str, Any]], int]:
     """The model's arguments for each batch, and the number of labels on all ranks."""
 
     def check() -> tuple[list[dict[str, Any]], Claim]:
@@ -35,7 +37,7 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
         calls, labels = [], 0
         for number, batch in enumerate([batches] if isinstance(batches, Mapping) else list(batches)):
             try:
-                call, count = _checked_call(model, state, batch)
+                call, count = _checked_call(model, state, batch, has_a_loss_fn)
             except ValueError as error:
                 raise ValueError(f"batches[{number}] on rank {dist.get_rank()}: {error}") from None
             calls.append(call)
@@ -52,11 +54,15 @@ def agreed_calls(model: Any, state: ParallelState, batches: Any) -> tuple[list[d
     return calls, sum(counts)
 
 
-def _checked_call(model: Any, state: ParallelState, batch: Any) -> tuple[dict[str, Any], int]:
+def _checked_call(
+    model: Any, state: ParallelState, batch: Any, has_a_loss_fn: bool
+) -> tuple[dict[str, Any], int]:
     if not isinstance(batch, Mapping):
         raise ValueError(f"it is a {type(batch).__name__}, not a dict of the model's arguments")
     call = {"use_cache": False, **batch, "return_dict": True}
     call |= {name: each.to(state.topology.device) for name, each in call.items() if isinstance(each, Tensor)}
+    if has_a_loss_fn:
+        return _call_for_a_loss_fn(model, state, call)
     if own := state.get(OwnLoss):
         return _call_with_own_loss(model, state, call, own)
     if call.get("labels") is None:
@@ -94,13 +100,54 @@ def _call_with_own_loss(
         raise ValueError(
             f"the loss of {type(model).__name__} needs the tensor labels, and takes no shift_labels"
         )
-    if "use_cache" not in inspect.signature(model.forward).parameters:
-        del call["use_cache"]
     if isinstance(head := model.get_output_embeddings(), nn.Linear) and not labels.is_floating_point():
         require_classes(labels, head.out_features)
+    elif _classifies(model, labels):
+        _require_a_class_each(model, labels, tokens_of(call))
+    return _fitted(model, state, call), own.count(labels)
+
+
+def _classifies(model: Any, labels: Tensor) -> bool:
+    if getattr(model, "loss_type", None) not in CLASSIFIERS or labels.is_floating_point():
+        return False
+    return model.config.num_labels > 1 and model.config.problem_type in (None, "single_label_classification")
+
+
+def _require_a_class_each(model: Any, labels: Tensor, tokens: Any) -> None:
+    if (unknown := (labels != IGNORED) & ((labels < 0) | (labels >= model.config.num_labels))).any():
+        raise ValueError(
+            f"labels holds {labels[unknown][0].item()}, but num_labels={model.config.num_labels}"
+        )
+    if isinstance(tokens, Tensor):
+        shape = tokens.shape[: 1 if model.loss_type == "ForSequenceClassification" else 2]
+        if labels.numel() != shape.numel():
+            raise ValueError(f"labels has shape {tuple(labels.shape)}, but the model needs {tuple(shape)}")
+
+
+def _call_for_a_loss_fn(model: Any, state: ParallelState, call: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """The labels may have any shape. Where they are a causal model's tokens, the first predicts nothing."""
+    if not isinstance(labels := call.get("labels"), Tensor) or "shift_labels" in call:
+        raise ValueError("loss_fn needs the tensor labels, and takes no shift_labels")
+    own, tokens = state.get(OwnLoss), tokens_of(call)
+    is_causal = (
+        own.kind == "mean_over_next_labels" if own else hasattr(model, "prepare_inputs_for_generation")
+    )
+    if (
+        is_causal
+        and not labels.is_floating_point()
+        and tokens is not None
+        and labels.shape == tokens.shape[:2]
+    ):
+        labels = labels[:, 1:]
+    return _fitted(model, state, call), count_labels(labels)
+
+
+def _fitted(model: Any, state: ParallelState, call: dict[str, Any]) -> dict[str, Any]:
+    if "use_cache" not in inspect.signature(model.forward).parameters:
+        del call["use_cache"]
     if stage := state.get(Stage):
         stage.check(call)
-    return call, own.count(labels)
+    return call
 
 
 def _logits_in_a_row(call: Mapping[str, Any]) -> int:

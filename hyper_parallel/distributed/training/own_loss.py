@@ -10,6 +10,14 @@ from torch import Tensor, nn
 from hyper_parallel.distributed.common.input_checks import IGNORED
 from hyper_parallel.distributed.common.wrapping import Forward, changed, wrap_forward
 
+# transformers' `loss_type` of the heads that take a mean over their labels.
+CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
+
+
+def count_labels(labels: Tensor) -> int:
+    """Only a class can be ignored. A regression's target may be any number."""
+    return labels.numel() if labels.is_floating_point() else int((labels != IGNORED).sum())
+
 
 class OwnLoss:
     """`kind` is the recipe's `loss`."""
@@ -25,9 +33,9 @@ class OwnLoss:
         if self.kind == "other":
             raise ValueError(
                 "the model's loss is no mean over its labels, so train_step can't weigh the batches; "
-                "call the model, and backward() on its loss"
+                "pass a loss_fn, or call the model, and backward() on its loss"
             )
-        return int(((labels[..., 1:] if self.kind == "mean_over_next_labels" else labels) != IGNORED).sum())
+        return count_labels(labels[..., 1:] if self.kind == "mean_over_next_labels" else labels)
 
     @contextmanager
     def weighted(self, smoothing: float) -> Iterator[None]:

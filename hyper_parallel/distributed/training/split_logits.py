@@ -1,7 +1,7 @@
 """Runs the head so that each rank keeps only its own logits, and the model's loss on those."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,10 @@ class SplitLogits:
                 if "tp" in self._dims:
                     stack.enter_context(changed(self._join, "is_on", False))
             yield
+
+    def joined(self) -> AbstractContextManager[None]:
+        """Inside the block a call with labels gives whole logits too."""
+        return changed(self, "_is_on", True)
 
     def _run_model(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if as_keywords(forward, args, kwargs).get("labels") is None:

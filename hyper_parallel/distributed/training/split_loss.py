@@ -40,7 +40,7 @@ def causal_lm_loss(
         raise ValueError(f"labels has shape {tuple(targets.shape)}, but the logits {tuple(logits.shape)}")
     require_classes(targets, vocab_size, ignore_index)
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    (rows, sequence_group), (columns, vocabulary_group) = _own_range(logits, 1), _own_range(logits, 2)
+    (rows, sequence_group), (columns, vocabulary_group) = own_range(logits, 1), own_range(logits, 2)
     targets = targets[:, rows.start : rows.stop].flatten()
     total = _CrossEntropy.apply(
         local_part(logits).flatten(0, 1),
@@ -56,7 +56,7 @@ def causal_lm_loss(
     return (total / torch.as_tensor(count, device=total.device)).float()
 
 
-def _own_range(logits: Tensor, dim: int) -> tuple[range, ProcessGroup | None]:
+def own_range(logits: Tensor, dim: int) -> tuple[range, ProcessGroup | None]:
     if not isinstance(logits, DTensor) or Shard(dim) not in logits.placements:
         return range(logits.shape[dim]), None
     group = logits.device_mesh.get_group(logits.placements.index(Shard(dim)))

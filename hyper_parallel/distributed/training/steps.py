@@ -7,7 +7,7 @@ from torch import nn
 from hyper_parallel.distributed.common.plan import SplitPlan, Step
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.tensor_parallel.steps import TensorParallel
-from hyper_parallel.distributed.training.own_loss import OwnLoss
+from hyper_parallel.distributed.training.own_loss import CLASSIFIERS, OwnLoss
 from hyper_parallel.distributed.training.split_logits import SplitLogits
 
 
@@ -20,6 +20,8 @@ class SplitLoss(Step):
         stage, tensors = plan.state.get(Stage), plan.step(TensorParallel).tensors
         if plan.loss not in ("causal", "causal_on_whole_logits"):
             plan.state.add(OwnLoss(plan.loss))
+        elif getattr(model, "loss_type", None) in CLASSIFIERS:  # a family's recipe serves all its heads
+            plan.state.add(OwnLoss("mean_over_labels"))
         elif isinstance(head, nn.Linear):
             join = tensors.joins.get(head) if tensors else None
             logits = SplitLogits(model, head, plan.topology, join, stay_whole=plan.loss != "causal")
