@@ -1,5 +1,8 @@
 """Runs unmodified Hugging Face models in parallel."""
 
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
 from hyper_parallel.api import from_config, from_pretrained, parallelize
 from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core import Layout
@@ -11,6 +14,10 @@ from hyper_parallel.distributed.common.replacement import module_replacement
 from hyper_parallel.distributed.training.clipping import clip_grad_norm_
 from hyper_parallel.distributed.training.train_step import train_step
 from hyper_parallel.infer import GenerationConfig, generate
+
+if TYPE_CHECKING:
+    from hyper_parallel.trainer.sft import SFTTrainer as SFTTrainer
+    from hyper_parallel.trainer.trainer import Trainer as Trainer
 
 __all__ = [
     "GenerationConfig",
@@ -29,3 +36,15 @@ __all__ = [
     "strict_layouts",
     "train_step",
 ]
+
+# Loaded on first use, and not in `__all__`: they are slow to import, and each needs an extra.
+_TRAINERS = {"Trainer": ("trainer", "accelerate"), "SFTTrainer": ("sft", "trl")}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRAINERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, extra = _TRAINERS[name]
+    if importlib.util.find_spec(extra) is None:
+        raise ImportError(f"hyper_parallel.{name} needs {extra}; install hyper-parallel[{extra}]")
+    return getattr(importlib.import_module(f"hyper_parallel.trainer.{module}"), name)

@@ -11,6 +11,7 @@ from hyper_parallel.distributed.split_model.broadcast import require_values, tak
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
 from hyper_parallel.distributed.split_model.model_methods import make_methods_collective
 from hyper_parallel.distributed.split_model.optimizer_guards import guard_optimizers
+from hyper_parallel.distributed.split_model.plain_trainer import refuse_the_plain_trainer
 from hyper_parallel.distributed.weights.dtensor_methods import mend_weight_methods
 from hyper_parallel.distributed.weights.foreign_shards import refuse_foreign_shards
 from hyper_parallel.distributed.weights.fused_weights import mark_reordered_weights
@@ -70,6 +71,8 @@ class GuardCalls(Step):
         plan.state.add(CallGuard(plan.model, plan.topology, plan.bodies, plan.state.get(BatchEncoder)))
         plan.state.attach(plan.model)
         make_methods_collective(plan.model)
+        if plan.topology.mesh.size() > 1:
+            refuse_the_plain_trainer(plan.model)
 
 
 class GuardWeights(Step):

@@ -1,0 +1,192 @@
+"""The reference is transformers' Trainer in one process. That pins the private methods we override."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+
+import hyper_parallel
+from tests.hyper_parallel.trainer.runs import (
+    arguments,
+    assert_same,
+    collate,
+    exported,
+    history,
+    in_environment,
+    placed,
+    rows,
+    trainer_class,
+)
+from tests.models import small_model
+
+
+def accuracy(prediction):
+    guesses, labels = prediction.predictions[:, :-1].argmax(-1), prediction.label_ids[:, 1:]
+    return {"accuracy": (guesses == labels)[labels != -100].mean(), "rows": len(labels)}
+
+
+def trainer_of(mesh, folder, family="qwen3", **settings):
+    """The last batch of an epoch has one row, so a replica has none. That of an evaluation has three."""
+    model = placed(small_model(family, tie_word_embeddings=True).float(), mesh)
+    args = arguments(mesh, folder, eval_strategy="epoch", include_num_input_tokens_seen=True, **settings)
+    return trainer_class(mesh)(model, args, collate, rows(13), rows(7, 1), compute_metrics=accuracy)
+
+
+def whole_run(mesh, folder, family):
+    trainer = trainer_of(mesh, folder, family)
+    trainer.train()
+    prediction = trainer.predict(rows(5, 2))
+    trainer.compute_metrics = None
+    trainer.evaluate()
+    results = prediction.predictions, prediction.label_ids, prediction.metrics["test_loss"]
+    return history(trainer), results, exported(trainer, folder / "tuned")
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2", "tp=2,sp=1", "cp=2", "pp=2", "pp=2,fsdp=2"])
+def test_a_run_is_that_of_one_process(compare, mesh):
+    compare(whole_run, mesh, "qwen3")
+
+
+def test_experts(compare):
+    compare(whole_run, "fsdp=2,ep=2", "qwen3_moe")
+
+
+def first_leg(mesh, folder):
+    trainer_of(mesh, folder, "qwen3_moe", save_strategy="steps", save_steps=3, save_total_limit=2).train()
+
+
+def second_leg(mesh, folder):
+    checkpoint = str(folder / "checkpoint-3")
+    with pytest.raises(ValueError, match="took 8 rows a step and this run takes 4"):
+        trainer_of(mesh, folder, "qwen3_moe", gradient_accumulation_steps=1).train(checkpoint)
+    trainer = trainer_of(mesh, folder, "qwen3_moe")
+    trainer.train(checkpoint)
+    return history(trainer)[:-1], exported(trainer, folder / "tuned")
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp=2,ep=2", "pp=2"), ("pp=2", "fsdp=2,ep=2")])
+def test_resuming_within_an_epoch_on_another_mesh(ranks, compare, tmp_path, first, second):
+    logs, _, weights = compare.expected(whole_run, "qwen3_moe")
+    ranks(2).run(in_environment, first_leg, first, tmp_path)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
+    for found in ranks(2).run(in_environment, second_leg, second, tmp_path):
+        assert_same(found, (logs[:-2], weights))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(rows(self.count))
+
+
+def squared_loss(outputs, labels, num_items_in_batch):
+    losses = F.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none")
+    return losses.square().sum() / num_items_in_batch
+
+
+def other_losses_and_data(mesh, folder):
+    class ByRows(trainer_class(mesh)):
+        loss_is_scaled_for_ga = False
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            loss = outputs.logits[:, 2].logsumexp(-1).square().mean()
+            return (loss, outputs) if return_outputs else loss
+
+    config = small_model(num_labels=3, pad_token_id=1).config
+    torch.manual_seed(0)
+    classifier = transformers.AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
+    classes = [row | {"labels": number % 3} for number, row in enumerate(rows(11))]
+    grouped = {"label_smoothing_factor": 0.2, "train_sampling_strategy": "group_by_length"}
+    results = []
+    for kind, model, data, settings, options in [
+        (ByRows, None, rows(11), {"dataloader_drop_last": False, "optim": "sgd"}, {}),
+        (None, None, rows(11), {"dataloader_drop_last": True}, {"compute_loss_func": squared_loss}),
+        (None, None, rows(11), grouped, {}),
+        (None, None, Stream(9), {"max_grad_norm": 0, "activation_checkpointing": True}, {}),
+        (None, classifier, classes, {}, {}),
+    ]:
+        args = arguments(mesh, folder, max_steps=2, **settings)
+        model = placed(small_model().float() if model is None else model, mesh)
+        trainer = (kind or trainer_class(mesh))(model, args, collate, data, data, **options)
+        trainer.train()
+        trainer.evaluate()
+        results.append(history(trainer))
+    return results
+
+
+@pytest.mark.parametrize("mesh", ["fsdp=2", "cp=2", "pp=2"])
+def test_own_losses_smoothing_streams_and_classifiers(compare, mesh):
+    compare(other_losses_and_data, mesh)
+
+
+class StopsFromTheFirstRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.is_world_process_zero and state.global_step == 3:
+            control.should_training_stop = True
+
+
+def steered_by_callbacks(mesh, folder):
+    settings = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    settings |= {"load_best_model_at_end": True, "greater_is_better": True, "save_only_model": True}
+    trainer = trainer_class(mesh)(
+        model_init=lambda: placed(small_model().float(), mesh),
+        args=arguments(mesh, folder, **settings),
+        data_collator=collate,
+        train_dataset=rows(13),
+        eval_dataset=rows(3),
+        callbacks=[StopsFromTheFirstRank()],
+    )
+    trainer.train()
+    assert (trainer.state.global_step, trainer.state.best_global_step) == (3, 1)
+    return history(trainer), exported(trainer, folder / "best")
+
+
+def test_callbacks_and_the_best_model(compare):
+    compare(steered_by_callbacks, "tp=2")
+
+
+def masking_at_random(batch):
+    batch = collate(batch)
+    noise = torch.rand(batch["labels"].shape, generator=torch.Generator().manual_seed(dist.get_rank()))
+    return batch | {"labels": batch["labels"].where(noise < 0.7, -100)}
+
+
+def refusals(folder):
+    model = placed(small_model().float(), "tp=2")
+    with pytest.raises(ValueError, match=r"use hyper_parallel\.Trainer"):
+        transformers.Trainer(model, arguments("tp=2", folder))
+    with pytest.raises(ValueError, match="Qwen3ForCausalLM is not parallel"):
+        hyper_parallel.Trainer(small_model(), arguments("tp=2", folder))
+    for name, value in {
+        **{"auto_find_batch_size": True, "optim": "adamw_bnb_8bit", "average_tokens_across_devices": False},
+        **{"neftune_noise_alpha": 5.0, "train_sampling_strategy": "batch_rebalance"},
+        "accelerator_config": {"split_batches": True},
+    }.items():
+        with pytest.raises(ValueError, match=f"^{name}.* can't be honoured"):
+            hyper_parallel.Trainer(model, arguments("tp=2", folder, **{name: value}))
+    trainer = hyper_parallel.Trainer(
+        model, arguments("tp=2", folder, max_steps=1), masking_at_random, rows(8)
+    )
+    with pytest.raises(ValueError, match="has no folder hyper_parallel"):
+        trainer.train(str(folder))
+    with pytest.raises(KeyError, match="labels"):
+        trainer.evaluate([{"input_ids": [3]}])
+    return trainer.train().training_loss
+
+
+def test_refusals_and_a_collator_that_draws(ranks, tmp_path):
+    first, second = ranks(2).run(in_environment, refusals, tmp_path)
+    assert first == second > 0
+
+
+def test_the_package_loads_neither_trainer():
+    names = "{'trl', 'transformers.trainer', 'hyper_parallel.trainer'}"
+    script = f"import sys; from hyper_parallel import *; assert not {names} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", script], check=True)
