@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel.distributed.common.state import ParallelState, state_of
-from hyper_parallel.distributed.common.topology import Topology
+from hyper_parallel.distributed.data_parallel.precision import MixedPrecision
 
 _THE_MESH = "the mesh says how the model is split"
 _NO_DDP = "replicas are not run by DistributedDataParallel"
@@ -66,8 +67,14 @@ def refuse_what_is_not_honoured(args: Any) -> None:
             _refuse(variable, "true", f"{_THE_MESH}; start with torchrun")
 
 
-def fit_to_the_mesh(args: Any, topology: Topology) -> None:
+def fit_to_the_model(args: Any, model: Any) -> None:
     """Without `use_cpu`, accelerate takes each CPU rank for a job of its own, and all would save."""
+    state = require_parallel(model)
+    topology = state.topology
+    if precision := state.get(MixedPrecision):
+        wanted = "fp16" if precision.dtype == torch.float16 else "bf16"
+        if args.mixed_precision != wanted and (wanted, args.mixed_precision) != ("bf16", "no"):
+            raise ValueError(f"the model has mixed_precision={precision.dtype}, so args needs {wanted}=True")
     if args.neftune_noise_alpha is not None and topology.size("cp", "tp") > 1:
         _refuse("neftune_noise_alpha", args.neftune_noise_alpha, "cp and tp may split the embeddings' output")
     if topology.device.type == "cpu" and not args.use_cpu:

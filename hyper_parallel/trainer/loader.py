@@ -5,12 +5,16 @@ One rank of each replica reads, and sends the others its batch. So they agree al
 
 import copy
 import functools
+import pickle
+import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.state import GradientState
@@ -95,7 +99,9 @@ class ReplicaLoader(DataLoaderStateMixin):
             while message := _from_first(
                 self._topology, on_each_rank(lambda: next(source, None)), self._axes
             ):
-                batch, deal, self.end_of_dataloader = message
+                batch, deal, self.end_of_dataloader, random_state = message
+                if random_state is not None:
+                    _set_random_state(random_state)
                 self.rows_seen += sum(deal.rows)
                 self._announce(deal)
                 own = batch if self._sampler is not None else batch[replica_of(self._topology)]
@@ -106,8 +112,12 @@ class ReplicaLoader(DataLoaderStateMixin):
             self._announce(None)
             self.end()
 
-    def _read(self) -> Iterator[tuple[Any, Deal, bool]]:
-        """One batch ahead, to say which is the last."""
+    def _read(self) -> Iterator[tuple[Any, Deal, bool, Any]]:
+        """One batch ahead, to say which is the last.
+
+        If reading has drawn random numbers, the other ranks move on too, or a loss that draws would differ.
+        """
+        before = _random_state()
         if (sampler := self._sampler) is not None:
             sampler.skipped = self._skipped
             dealt: Iterator[Any] = ((batch, sampler.deals.popleft()) for batch in self._loader)
@@ -116,7 +126,8 @@ class ReplicaLoader(DataLoaderStateMixin):
         following = next(dealt, None)
         while following is not None:
             (batch, deal), following = following, next(dealt, None)
-            yield batch, deal, following is None
+            yield batch, deal, following is None, None if (after := _random_state()) == before else after
+            before = _random_state()
 
 
 class _ReplicaSampler:
@@ -169,6 +180,17 @@ def _dealt(rows: list[Any], replicas: int, *, is_short: bool) -> tuple[list[list
 def _collate_for_all(collate: Any, replicas: int, size: int, rows: list[Any]) -> tuple[list[Any], Deal]:
     parts, deal = _dealt(rows, replicas, is_short=len(rows) < size)
     return [collate(part) for part in parts], deal
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def _set_random_state(state: bytes) -> None:
+    of_python, of_numpy, of_torch = pickle.loads(state)
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    torch.set_rng_state(torch.from_numpy(of_torch))
 
 
 def _from_first(topology: Topology, value: Any, axes: Sequence[str]) -> Any:

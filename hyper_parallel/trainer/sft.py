@@ -17,7 +17,7 @@ from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.training.split_logits import SplitLogits
 from hyper_parallel.distributed.training.split_loss import targets_of
 from hyper_parallel.distributed.training.token_figures import token_figures
-from hyper_parallel.trainer.arguments import fit_to_the_mesh, refuse_what_is_not_honoured, require_parallel
+from hyper_parallel.trainer.arguments import fit_to_the_model, refuse_what_is_not_honoured, require_parallel
 from hyper_parallel.trainer.stepping import LossOfOutput
 from hyper_parallel.trainer.trainer import Trainer
 
@@ -33,7 +33,7 @@ class SFTTrainer(trl.SFTTrainer, Trainer):
         if args is None:
             args = trl.SFTConfig("tmp_trainer", use_cpu=topology.device.type == "cpu")
         refuse_what_is_not_honoured(args)
-        fit_to_the_mesh(args, topology)  # first, since TRL prepares the data on one rank at a time
+        fit_to_the_model(args, model)  # first, since TRL prepares the data on one rank at a time
         inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
         forward = inner.forward
         super().__init__(model, args, *more, **options)

@@ -1,6 +1,7 @@
 """The Trainer's steps on a mesh: it weighs the replicas' losses, keeps logits split and overlaps stages."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -37,8 +39,9 @@ class Stepping(transformers.Trainer):
 
     def _wrap_steps(self) -> None:
         """On the instance, so that the wrappers also run around what a subclass overrides."""
-        self._shares: dict[int, Share] = {}
+        self._shares: deque[Share] = deque()
         self._waiting: list[tuple[Any, Share]] = []
+        self._trained: Share | None = None
         self._evaluated: Share | None = None
         vars(self)["training_step"] = functools.partial(self._training_step, self.training_step)
         vars(self)["prediction_step"] = functools.partial(self._prediction_step, self.prediction_step)
@@ -55,8 +58,7 @@ class Stepping(transformers.Trainer):
         self._parallel.require(CallGuard).changes.require_none(self.model)
         dealt = [(batch, self.accelerator.deal) for batch in islice(epoch_iterator, num_batches)]
         self.accelerator.deal, self._waiting = None, []
-        shares = self._shares_of(dealt)
-        self._shares = {id(batch): share for (batch, _), share in zip(dealt, shares, strict=True)}
+        self._shares = deque(self._shares_of(dealt))
         return [batch for batch, _ in dealt], None
 
     def _get_num_items_in_batch(self, batch_samples: list, device: Any) -> Tensor | None:
@@ -65,8 +67,7 @@ class Stepping(transformers.Trainer):
         return self._items(batch_samples[0], share)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        share = self._shares.get(id(inputs))
-        with changed(self.accelerator, "deal", share.deal if share else None):
+        with changed(self.accelerator, "deal", self._trained.deal if self._trained else None):
             super()._track_num_input_tokens(inputs)
 
     def _shares_of(self, dealt: list[tuple[Any, Deal | None]]) -> list[Share]:
@@ -90,11 +91,13 @@ class Stepping(transformers.Trainer):
 
     def _training_step(self, step: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         topology, stage = self._parallel.topology, self._parallel.get(Stage)
-        if (share := self._shares.get(id(inputs))) is None:  # a subclass has fetched the batches
-            (share,) = self._shares_of([(inputs, None)])
-            if num_items_in_batch is not None:
-                raise ValueError("get_batch_samples must return the batches of hyper_parallel.Trainer's own")
-        elif stage and self._can_overlap(stage):
+        if not self._shares:
+            raise ValueError(
+                "training_step got a batch that hyper_parallel.Trainer.get_batch_samples has not weighed; "
+                "call that from your override, or use hyper_parallel.train_step in a loop of your own"
+            )
+        share = self._trained = self._shares.popleft()
+        if stage and self._can_overlap(stage):
             self._waiting.append((inputs, share))
             is_last = self.accelerator.sync_gradients
             return averaged(topology, self._overlap(stage)) if is_last else share.items.new_zeros(())
@@ -138,8 +141,7 @@ class Stepping(transformers.Trainer):
                 each.is_prompt_learning or getattr(each, "alora_invocation_tokens", 0) for each in adapters
             )
         )
-        is_usual = self._is_usual("compute_loss") and self._is_usual("training_step")
-        return is_bare and is_usual and self.label_smoother is None and self.compute_loss_func is None
+        return is_bare and self._reads_only_the_models_loss()
 
     def _call_and_loss(self, inputs: Any, items: Tensor | None) -> tuple[dict[str, Any], LossOfOutput]:
         """`compute_loss` in two halves: the call that all stages make, and what the last does with it."""
@@ -149,6 +151,8 @@ class Stepping(transformers.Trainer):
         """Runs the step's batches as the microbatches of one schedule. Returns the sum of their losses."""
         state, waiting, self._waiting = self._parallel, self._waiting, []
         self.model.train()
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            clear_device_cache()
 
         def check() -> tuple[list[dict[str, Any]], Claim]:
             calls = [

@@ -13,8 +13,9 @@ from hyper_parallel.distributed.checkpoint.rank_errors import from_all_ranks
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.common.wrapping import changed
 from hyper_parallel.distributed.training.clipping import clip_grad_norm_
+from hyper_parallel.distributed.training.train_step import warn_of_narrow_weights
 from hyper_parallel.trainer.accelerator import MeshAccelerator
-from hyper_parallel.trainer.arguments import fit_to_the_mesh, refuse_what_is_not_honoured, require_parallel
+from hyper_parallel.trainer.arguments import fit_to_the_model, refuse_what_is_not_honoured
 from hyper_parallel.trainer.loader import ReplicaLoader
 from hyper_parallel.trainer.saving import Saving
 from hyper_parallel.trainer.stepping import Stepping
@@ -32,7 +33,7 @@ class Trainer(Stepping, Saving):
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
         refuse_what_is_not_honoured(args)
         if model is not None:
-            fit_to_the_mesh(args, require_parallel(model).topology)
+            fit_to_the_model(args, model)
         super().__init__(model, args, *more, **options)
         self._wrap_steps()
         if self.label_smoother is not None and _is_a_causal_lm(self.model):
@@ -42,7 +43,7 @@ class Trainer(Stepping, Saving):
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
         devices = self.args.distributed_state
-        fit_to_the_mesh(self.args, require_parallel(model).topology)
+        fit_to_the_model(self.args, model)
         if self.args.distributed_state is not devices:
             self.create_accelerator_and_postprocess()
         return model
@@ -73,6 +74,7 @@ class Trainer(Stepping, Saving):
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         """With the same two groups on every mesh and stage, which a checkpoint needs."""
         model = self.model if model is None else model
+        warn_of_narrow_weights(model)
         if self.optimizer is not None:
             return self.optimizer
         kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)

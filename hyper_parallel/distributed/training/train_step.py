@@ -71,7 +71,7 @@ def train_step(
     calls, labels = agreed_calls(model, state, batches, has_a_loss_fn=loss_fn is not None)
     if label_smoothing and any(call["labels"].is_floating_point() for call in calls):
         raise ValueError(f"label_smoothing={label_smoothing!r} needs labels that are classes, not floats")
-    _warn_of_narrow_weights(model)
+    warn_of_narrow_weights(model)
     scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=topology.device))
     # Gradients are averaged over the data shards and the batches, so each counts against the mean count.
     mean_count = max(labels, 1) / (topology.size(*DATA_AXES) * len(calls))
@@ -107,7 +107,7 @@ def _with_loss_fn(call: dict[str, Any], loss_fn: LossFunction, count: float) -> 
     return with_loss(call, lambda outputs: loss_fn(outputs, labels, num_items_in_batch=count))
 
 
-def _warn_of_narrow_weights(model: nn.Module) -> None:
+def warn_of_narrow_weights(model: nn.Module) -> None:
     if narrow := [each.dtype for each in model.parameters() if each.requires_grad and each.itemsize < 4]:
         warnings.warn(
             f"the model trains weights in {narrow[0]}, which rounds most of an optimizer's updates away; "

@@ -51,12 +51,13 @@ def environment():
         yield
 
 
-def placed(model, mesh):
+def placed(model, mesh, mixed_precision=None):
     """`mesh` may have `ep` and `sp`. None is one plain process."""
     if mesh is None:
         return model
     sizes = dict(entry.split("=") for entry in mesh.split(","))
     options = {"ep": int(sizes.pop("ep", 1)), "sp": bool(sizes.pop("sp", False))}
+    options["mixed_precision"] = mixed_precision
     return hyper_parallel.parallelize(model, mesh_of(",".join(map("=".join, sizes.items()))), **options)
 
 

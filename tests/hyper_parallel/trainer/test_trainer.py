@@ -1,11 +1,11 @@
 """The reference is transformers' Trainer in one process. That pins the private methods we override."""
 
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 
@@ -154,11 +154,16 @@ def test_callbacks_and_the_best_model(compare):
 
 def masking_at_random(batch):
     batch = collate(batch)
-    noise = torch.rand(batch["labels"].shape, generator=torch.Generator().manual_seed(dist.get_rank()))
-    return batch | {"labels": batch["labels"].where(noise < 0.7, -100)}
+    return batch | {"labels": batch["labels"].where(torch.rand(batch["labels"].shape) < 0.7, -100)}
+
+
+def noisy_loss(outputs, labels, num_items_in_batch):
+    return squared_loss(outputs, labels, num_items_in_batch) * torch.rand(())
 
 
 def refusals(folder):
+    with pytest.raises(ValueError, match="needs fp16=True"):
+        hyper_parallel.Trainer(placed(small_model().float(), "tp=2", "float16"), arguments("tp=2", folder))
     model = placed(small_model().float(), "tp=2")
     with pytest.raises(ValueError, match=r"use hyper_parallel\.Trainer"):
         transformers.Trainer(model, arguments("tp=2", folder))
@@ -174,6 +179,7 @@ def refusals(folder):
     trainer = hyper_parallel.Trainer(
         model, arguments("tp=2", folder, max_steps=1), masking_at_random, rows(8)
     )
+    trainer.compute_loss_func = noisy_loss
     with pytest.raises(ValueError, match="has no folder hyper_parallel"):
         trainer.train(str(folder))
     with pytest.raises(KeyError, match="labels"):
@@ -181,9 +187,45 @@ def refusals(folder):
     return trainer.train().training_loss
 
 
-def test_refusals_and_a_collator_that_draws(ranks, tmp_path):
+def test_refusals_and_a_collator_and_a_loss_that_draw(ranks, tmp_path):
     first, second = ranks(2).run(in_environment, refusals, tmp_path)
     assert first == second > 0
+
+
+def in_mixed_precision(mesh, folder, flag, option):
+    model = placed(small_model(tie_word_embeddings=True).float(), mesh, option)
+    args = arguments(mesh, folder, use_cpu=True, max_steps=3, save_strategy="epoch", **{flag: True})
+    trainer, dtypes = hyper_parallel.Trainer(model, args, collate, rows(13)), set()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
+    if scaler := trainer.accelerator.scaler:
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**60, "backoff_factor": 2.0**-50})
+    trainer.train()
+    assert dtypes == {torch.float16 if scaler else torch.bfloat16}
+    assert trainer.predict(rows(3)).predictions.dtype == "float32"
+    return history(trainer), scaler and scaler.get_scale()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "flag", "option"),
+    [
+        ("tp=2", "bf16", None),
+        ("fsdp=2", "bf16", "bfloat16"),
+        ("pp=2", "fp16", None),
+        ("cp=2", "fp16", "float16"),
+    ],
+)
+def test_mixed_precision(ranks, compare, tmp_path, mesh, flag, option):
+    exact = compare.expected(whole_run, "qwen3")[0][0]
+    for logs, scale in ranks(2).run(in_environment, in_mixed_precision, mesh, tmp_path, flag, option):
+        assert logs[0]["loss"] == pytest.approx(exact["loss"], rel=0.02)
+        if flag == "bf16":
+            assert logs[0]["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.05)
+        else:  # the first step overflows, and all ranks skip it
+            assert scale == 2**10
+            assert not math.isfinite(logs[0]["grad_norm"])
+            assert logs[2]["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.5)
 
 
 def test_the_package_loads_neither_trainer():
