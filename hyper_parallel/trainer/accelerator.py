@@ -83,7 +83,7 @@ class MeshAccelerator(Accelerator):
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(own: Tensor) -> Tensor:
             by_replica = self._joined(own[None])
-            combine = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
+            combine: Any = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
             return combine(by_replica, 0) * scale if scale != 1 else combine(by_replica, 0)
 
         return tensor if reduction == "none" else recursively_apply(reduced, tensor, error_on_other_type=True)

@@ -27,7 +27,7 @@ class SFTTrainer(trl.SFTTrainer, Trainer):
 
     _usual = trl.SFTTrainer
 
-    @functools.wraps(trl.SFTTrainer.__init__, assigned=())
+    @functools.wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # its signature
     def __init__(self, model: Any, args: Any = None, *more: Any, **options: Any) -> None:
         topology = require_parallel(model).topology
         if args is None:
@@ -84,7 +84,8 @@ def _fused_output(model: Any, inputs: Mapping[str, Any], output: Any) -> FusedCa
     log_probs, entropy, is_top1 = (each[:, kept] for each in token_figures(output.logits, targets))
     mask, config = targets[:, kept] != IGNORED, model.config.get_text_config()
     count = inputs.get("num_items_in_batch")
-    loss, aux_loss = -log_probs.sum() / (mask.sum().clamp(min=1) if count is None else count), None
+    loss = -log_probs.sum() / (mask.sum().clamp(min=1) if count is None else count)
+    aux_loss: Any = None
     if routers := output.get("router_logits"):
         experts, padding = routers[0].shape[-1], inputs.get("attention_mask")
         aux_loss = load_balancing_loss_func(routers, experts, config.num_experts_per_tok, padding)

@@ -28,7 +28,7 @@ class Trainer(Stepping, Saving):
     data-parallel replica, and a run equals that of one process with the rows of all replicas as its batch.
     """
 
-    @functools.wraps(transformers.Trainer.__init__, assigned=())
+    @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]  # its signature
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
         refuse_what_is_not_honoured(args)
