@@ -77,6 +77,36 @@ def test_resuming_within_an_epoch_on_another_mesh(ranks, compare, tmp_path, firs
         assert_same(found, (logs[:-2], weights))
 
 
+def resumed_with_noise(folder):
+    """The collator and NEFTune draw on the first stage, and dropout on the second."""
+    histories = []
+    for checkpoint in (None, str(folder / "checkpoint-2")):
+        model = small_model().float()
+        model.model.layers[1].self_attn.attention_dropout = 0.3
+        args = arguments("pp=2", folder, save_strategy="epoch", neftune_noise_alpha=5.0)
+        trainer = hyper_parallel.Trainer(placed(model, "pp=2"), args, masking_at_random, rows(13))
+        trainer.train(checkpoint)
+        histories.append(history(trainer)[:-1])
+    assert_same(*histories, tolerance=1e-6)
+
+
+def test_resuming_on_the_same_mesh_draws_the_same_noise(ranks, tmp_path):
+    ranks(2).run(in_environment, resumed_with_noise, tmp_path)
+
+
+def gathered(folder):
+    accelerator = trainer_of("dp=2", folder).accelerator
+    own = torch.tensor([1.0 + accelerator.process_index] * (1 + accelerator.process_index))
+    assert accelerator.gather({"own": own})["own"].tolist() == [1, 2, 2]
+    assert accelerator.reduce(own[0], "mean") == 1.5
+    assert accelerator.gather_for_metrics([f"{own[0]:.0f}"]) == ["1", "2"]
+    assert trainer_of("tp=2", folder).accelerator.reduce(torch.ones(())) == 1
+
+
+def test_the_accelerator_gathers_over_the_replicas(ranks, tmp_path):
+    ranks(2).run(in_environment, gathered, tmp_path)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, count):
         self.count = count
