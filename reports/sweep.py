@@ -87,8 +87,10 @@ def prove(folder: Path, name: str) -> None:
     try:
         subject = Subject(Family(name, as_fields(shrink(transformers.CONFIG_MAPPING[name](), True))))
         build = partial(_empty_model, reference_config(subject))
-        build()
-        found["meshes"] = [mesh for mesh in MESHES if mesh != "ep=2" or has_experts(subject)]
+        # A config may count experts that a switch of its own leaves out.
+        names = " ".join(dict(build().named_modules()))
+        has_some = has_experts(subject) and re.search("expert|router", names)
+        found["meshes"] = [mesh for mesh in MESHES if mesh != "ep=2" or has_some]
     except Exception as error:  # a config's own validation raises what it likes
         found["unbuilt"] = " ".join(str(error).split())[:160]
     for mesh in found["meshes"]:

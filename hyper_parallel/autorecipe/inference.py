@@ -24,6 +24,7 @@ from hyper_parallel.autorecipe.structure import Structure, fingerprint
 from hyper_parallel.autorecipe.towers import with_towers
 from hyper_parallel.autorecipe.tracing import trace
 from hyper_parallel.distributed.common.options import Options
+from hyper_parallel.distributed.context_parallel.token_mixers import takes_any_attention
 from hyper_parallel.recipes.schema import Recipe
 
 # Beyond these, more ranks show nothing new: experts and tokens are dealt without the model's code.
@@ -140,7 +141,12 @@ class _Inference:
         )
         self.notes: list[Note] = []
         self._layer_outputs = max(
-            (traced.tuple_lengths.get(layer, 0) for layer in structure.layers()), default=0
+            (
+                traced.tuple_lengths.get(layer, 0)
+                for layer in structure.layers()
+                if structure.matrix_size(layer)
+            ),
+            default=0,
         )
 
     def split_tensors(self) -> None:
@@ -212,6 +218,10 @@ class _Inference:
 
     def cut_sequence(self, ring: bool) -> None:
         self._require_fixed_layers(self._small.unlike)
+        if not any(map(takes_any_attention, self._structure.modules.values())):
+            raise Unproved("it has no attention that goes through transformers' attention interface")
+        if self._small.has_cross_attention:
+            raise Unproved("it has cross-attention")
         draft = replace(self.draft, whole_sequence=recurrent_mixers(self._structure))
         self._prove_with_any_loss(
             draft, "cp", min(self._sizes["cp"], _MOST_RANKS["cp"]), Options(cp_ring=ring)

@@ -3,6 +3,7 @@
 import copy
 import gc
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from hyper_parallel.autorecipe.simulated_ranks import on_simulated_ranks
 from hyper_parallel.autorecipe.small_copy import SmallCopy, Unproved, describe
@@ -24,12 +26,18 @@ from hyper_parallel.recipes.schema import Recipe
 
 # In float32 a right split is off by about 1e-6, and a wrong one by about 1.
 TOLERANCE = 1e-3
+# A deep copy can magnify rounding beyond the tolerance. Up to this error, float64 decides.
+_MAYBE_ROUNDING = 0.1
 _GRADIENT, _NOISY = "the gradient of ", "the output under dropout"
 Results = dict[str, Tensor]
 
 
 class UnprovedStep(Unproved):
     """The output is right, but `train_step` raises."""
+
+
+class _NearMiss(Unproved):
+    pass
 
 
 class Prover:
@@ -42,10 +50,31 @@ class Prover:
     def prove(self, recipe: Recipe, axis: str, size: int, options: Options) -> None:
         """Raises Unproved."""
         try:
+            self._prove(recipe, axis, size, options)
+        except _NearMiss:
+            if self._small.model.dtype == torch.float64:
+                raise
+            self._widen()
+            self._prove(recipe, axis, size, options)
+
+    def _widen(self) -> None:
+        double = partial(
+            tree_map_only, Tensor, lambda each: each.double() if each.is_floating_point() else each
+        )
+        model = copy.deepcopy(self._small.model).double()
+        self._small = replace(self._small, model=model, inputs=double(self._small.inputs))
+        self._labelled = double(self._labelled)
+        del self._expected
+
+    def _prove(self, recipe: Recipe, axis: str, size: int, options: Options) -> None:
+        try:
             expected = self._expected
             by_rank = on_simulated_ranks(size, partial(self._on_rank, recipe, axis, size, options))
         except Exception as error:  # a wrong split fails in any way
-            raise (UnprovedStep if isinstance(error, UnprovedStep) else Unproved)(describe(error)) from None
+            if isinstance(error, Unproved):
+                raise
+            raises = "" if isinstance(error, NotImplementedError) else "the split small copy raises "
+            raise Unproved(raises + describe(error)) from None
         finally:
             if axis == "pp":  # a stage that lives on would be taken for one of the user's
                 gc.collect()
@@ -120,4 +149,5 @@ def _compare(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> Non
             raise Unproved(f"{name} has another shape on the small copy")
         scale = max(float(wanted.norm()), floor * wanted.numel() ** 0.5, 1e-30)
         if not (error := float((values - wanted).norm()) / scale) <= TOLERANCE:
-            raise Unproved(f"{name} is off by {error:.2g} on the small copy")
+            kind = _NearMiss if error < _MAYBE_ROUNDING else Unproved
+            raise kind(f"{name} is off by {error:.2g} on the small copy")

@@ -40,6 +40,10 @@ class SmallCopy:
     inputs: dict[str, Any]
     unlike: list[str]
 
+    @property
+    def has_cross_attention(self) -> bool:
+        return _ENCODED in self.inputs
+
     def at_real_tokens(self, output: Any) -> Tensor:
         """The first of the model's outputs. What it gives at padding is nobody's business."""
         values = next(each for each in output.values() if isinstance(each, Tensor) and each.ndim)

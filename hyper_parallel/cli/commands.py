@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.autorecipe.inference import infer_recipe
 from hyper_parallel.cli.plan_text import plan_text
 from hyper_parallel.codegen.files import MANIFEST, find_drift, write_folder
 from hyper_parallel.core.mesh import AXES, OPTIONS, parse_sizes
@@ -21,7 +20,7 @@ from hyper_parallel.tools.model_integration.structure_inventory import (
     inspect_local_model_assets,
 )
 from hyper_parallel.tools.plan import plan_model
-from hyper_parallel.tools.scaffold import as_data, as_yaml
+from hyper_parallel.tools.scaffold import as_data, as_yaml, scaffold
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def _inventory(source: str) -> ModelInventory:
 
 
 def scaffold_recipe(model: str, mesh: str) -> Answer:
-    inferred = infer_recipe(empty_model(model), _sizes_of_groups(mesh))
+    inferred = scaffold(empty_model(model), _sizes_of_groups(mesh))
     left_whole = {note.part: note.why for note in inferred.notes if note.extra_bytes}
     return Answer({"recipe": as_data(inferred), "left_whole": left_whole}, as_yaml(inferred), not left_whole)
 

@@ -42,7 +42,10 @@ from hyper_parallel.recipes.targets import imported
 def apply_recipe(plan: SplitPlan, recipe: Recipe) -> None:
     """A ValueError or NotImplementedError leaves the model unchanged."""
     model = plan.model
-    context = ReplacementContext(getattr(model, "config", None), plan.options.sizes(plan.topology))
+    sizes = plan.options.sizes(plan.topology)
+    for axis in (axis for axis in recipe.refuses if sizes[axis] > 1):
+        raise NotImplementedError(f"the recipe refuses {axis}: {recipe.refuses[axis]}")
+    context = ReplacementContext(getattr(model, "config", None), sizes)
     spec, towers = encoder_of(recipe, model)
     stacked = matching_names("shared_towers", recipe.shared_towers, dict(model.named_modules()))
     matches = match_entries(recipe, dict(model.named_modules()), context, [*towers, *stacked])

@@ -184,6 +184,8 @@ class Recipe(_Closed):
     read_from_above: dict[str, PositiveInt] = {}
     # Globs for the parts of the layers that every cp rank runs on all tokens.
     whole_sequence: tuple[str, ...] = ()
+    # By an axis that the recipe is not for: why.
+    refuses: dict[Literal["tp", "sp", "cp", "pp"], str] = {}
     loss: Loss = "causal"
     # For pp: the length of the tuple that a layer returns, or 0 for the hidden states alone.
     layer_outputs: NonNegativeInt = 0

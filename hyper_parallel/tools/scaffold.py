@@ -1,9 +1,29 @@
 """An inferred recipe as a file to edit."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from hyper_parallel.autorecipe.inference import Inferred
+from hyper_parallel.autorecipe.inference import Inferred, infer_recipe
+
+
+def scaffold(model: Any, sizes: Mapping[str, int]) -> Inferred:
+    """Proved for `sizes`. A file meets other meshes too, so each other axis is proved as well, or refused."""
+    sizes = {axis: size for axis, size in sizes.items() if size > 1}
+    asked = inferred = infer_recipe(model, sizes)
+    refuses = {}
+    for axis in ("fsdp", "tp", "cp", "pp", "sp"):
+        if axis in sizes:
+            continue
+        try:
+            wider = infer_recipe(
+                model, sizes | {axis: 2} | ({"tp": sizes.get("tp", 2)} if axis == "sp" else {})
+            )
+        except NotImplementedError as error:
+            refuses[axis] = str(error)
+        else:
+            inferred, sizes = wider, sizes | {axis: 2}
+    return Inferred(inferred.recipe.model_copy(update={"refuses": refuses} if refuses else {}), asked.notes)
 
 
 def as_data(inferred: Inferred) -> dict[str, Any]:

@@ -147,7 +147,8 @@ class TokenSplit:
         self._layers_cut = None
 
     def _enter_layers(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cut = kwargs[_KEYWORD]
+        if (cut := kwargs.get(_KEYWORD)) is None:
+            raise NotImplementedError("cp and sp need a decoder that passes its keywords on to its layers")
         cut.leave_random_branch = self._streams.branch(0, cut.axes)
         return (cut.apply(args[0]), *args[1:]), kwargs
 

@@ -133,6 +133,19 @@ def test_a_large_model_is_proved_with_its_own_heads_and_all_kinds_of_layer():
     assert entries(infer_recipe(model, {"tp": 3}))["model.layers.*.self_attn"].heads == (32, 8)
 
 
+class SlightlyMixesTokens(Olmo2MLP):
+    def forward(self, hidden):
+        return super().forward(hidden + 0.01 * hidden.cumsum(1))
+
+
+def test_float64_tells_a_deep_copys_rounding_from_a_small_fault():
+    with pytest.raises(NotImplementedError, match=r"is off by 0\.0"):
+        infer_recipe(with_a_last_layer("mlp", SlightlyMixesTokens), {"cp": 2})
+    with torch.device("meta"):  # its small copy has 30 layers, whose attention isn't scaled
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Gemma4TextConfig())
+    assert not any("is off" in note.why for note in infer_recipe(model, {"tp": 8}).notes)
+
+
 def test_inference_changes_neither_the_model_nor_the_callers_state():
     model = tiny("gpt2", n_inner=56).train()
     before, states = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), random.getstate())

@@ -89,6 +89,15 @@ def test_plan_infers_the_recipe_that_scaffold_writes(command, tmp_path):
     assert given == (0, planned)
 
 
+def test_a_scaffolded_recipe_refuses_the_axes_that_cant_be_proved(command, tmp_path):
+    transformers.BloomConfig(vocab_size=96).save_pretrained(tmp_path)
+    (tmp_path / "recipe.yaml").write_text(command("scaffold", tmp_path)[1])
+    recipe = load_recipe(tmp_path / "recipe.yaml")
+    assert (set(recipe.refuses), recipe.layer_outputs) == ({"cp", "sp"}, 2)
+    code, answer = command("plan", tmp_path, "--mesh", "cp=2", "--recipe", tmp_path / "recipe.yaml")
+    assert (code, "the recipe refuses cp" in answer) == (1, True)
+
+
 @pytest.mark.parametrize("model_type", ["starcoder2", "granitemoe"])
 def test_a_new_family_passes_with_no_python_written(command, tmp_path, model_type):
     code, recipe = command("scaffold", model_type)
