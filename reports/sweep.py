@@ -36,6 +36,8 @@ MESHES = {
     "cp=2": {"cp": 2},
     "ep=2": {"fsdp": 2, "ep": 2},
 }
+# The merged models of each mesh. Together they hold every switch, and every size that fits beside the others.
+_CELLS = dict.fromkeys(MESHES, ("sizes1",)) | {"tp=2": ("switches", "sizes1")}
 _PORTS = {"hyper_parallel": list(MESHES), "transformers": ["tp=2"]}
 _HEAD = """# Every causal-LM type
 
@@ -57,7 +59,7 @@ def main(command: str, arguments: list[str]) -> int:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "sweep")
     parser.add_argument("--types", type=lambda text: text.split(","), default=causal_lm_types())
     parser.add_argument("--minutes", type=float, default=15, help="after which no new type is begun")
-    parser.add_argument("--together", type=int, default=1, help="types in one run of the judge")
+    parser.add_argument("--together", type=int, default=12, help="types in one run of the judge")
     parser.add_argument("--ports", type=lambda text: text.split(","), default=list(_PORTS), help="or none")
     options, for_pytest = parser.parse_known_args(arguments)
     if unknown := set(options.types).difference(causal_lm_types()):
@@ -115,17 +117,30 @@ def _empty_model(config: Any) -> Any:
 
 
 def judge(folder: Path, names: list[str], port: str, for_pytest: list[str]) -> None:
-    """In the merged cells of each mesh, unless `for_pytest` names variants or meshes."""
-    meshes = [] if any("--hp-mesh" in each for each in for_pytest) else _PORTS[port]
+    """In the merged cells of each mesh that the port takes. `for_pytest` may name other checks."""
+    cells = [
+        f"[{name}-{variant}-{mesh.partition('=')[0]}"
+        for name in names
+        for mesh in _taken(folder, name, port)
+        for variant in _CELLS[mesh]
+    ]
+    variants = dict.fromkeys(variant for mesh in _PORTS[port] for variant in _CELLS[mesh])
     with tempfile.TemporaryDirectory() as scratch:
         options = [f"--hp-family={','.join(names)}", f"--hp-port={port}", f"--hp-report={scratch}"]
-        options += [*(f"--hp-mesh={mesh}" for mesh in meshes), *for_pytest]
+        options += [f"--hp-variant={','.join(variants)}", *(f"--hp-mesh={mesh}" for mesh in _PORTS[port])]
+        options += ["-k", " or ".join(cells), *(for_pytest or ["--hp-check=backward"])]
         subprocess.run([sys.executable, "-m", "pytest", "-q", *options], cwd=scratch, check=False)
         report = json.loads(Path(scratch, "report.json").read_bytes())
     for name in names if report["complete"] else ():
         keys = ("variant", "mesh", "check", "status", "reason")
         cases = [{key: case[key] for key in keys} for case in report["cases"] if case["family"] == name]
         _write(folder, name, port, cases)
+
+
+def _taken(folder: Path, name: str, port: str) -> list[str]:
+    proved = _read(folder, name, "proved")
+    own = [mesh for mesh in proved["meshes"] if mesh not in proved["refused"]]
+    return own if port == "hyper_parallel" else _PORTS[port]
 
 
 def table(folder: Path) -> str:
