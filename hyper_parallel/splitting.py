@@ -3,8 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.autorecipe.inference import Inferred, infer_recipe
 from hyper_parallel.autorecipe.notes import UnsplitWarning
 from hyper_parallel.core.mesh import AXES
+from hyper_parallel.distributed.adapters.steps import SplitAdapters, adapters_set_aside
 from hyper_parallel.distributed.checkpoint.initialising import Initialiser
 from hyper_parallel.distributed.checkpoint.quantized import require_plain_weights
 from hyper_parallel.distributed.checkpoint.rank_errors import on_each_rank
@@ -80,16 +80,17 @@ def split(
     ):
         raise ValueError(f"model={type(model).__name__} is already parallel")
     require_plain_weights(model)
-    model = instructions.convert(model)
-    with _naming_the_model_inside(model):
-        topology = Topology(mesh, options.needs_fully_shard)
-        plan = SplitPlan(model, topology, options, STEPS, from_first_rank=from_first_rank)
-        recipe = instructions.recipe or _inferred_on_the_first_rank(model, plan.topology, options)
+    topology = Topology(mesh, options.needs_fully_shard)
+    with adapters_set_aside(model, topology) as aside:
+        inner = instructions.convert(aside.model)
+        plan = SplitPlan(inner, topology, options, STEPS, from_first_rank=from_first_rank)
+        plan.step(SplitAdapters).slots = aside.slots
+        recipe = instructions.recipe or _inferred_on_the_first_rank(inner, topology, options)
         try:
             apply_recipe(plan, recipe)
         except ValueError as error:
             raise ValueError(f"recipe={instructions.title!r}: {error}") from error
-    return model, plan
+    return inner if model is aside.model else model, plan
 
 
 def _inferred_on_the_first_rank(model: nn.Module, topology: Topology, options: Options) -> Recipe:
@@ -117,19 +118,6 @@ def _announced(model: nn.Module, inferred: Inferred) -> Recipe:
             f"In the recipe inferred for {type(model).__name__}:{lines}", UnsplitWarning, stacklevel=5
         )
     return inferred.recipe
-
-
-@contextmanager
-def _naming_the_model_inside(model: nn.Module) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, NotImplementedError) as error:
-        if hasattr(type(model), "get_base_model"):
-            error.args = (
-                f"{error}; {type(model).__name__} is peft's wrapper: "
-                "split its get_base_model(), which changes in place, and go on using the wrapper",
-            )
-        raise
 
 
 def load_split(

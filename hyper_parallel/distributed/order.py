@@ -3,6 +3,7 @@
 A later step's wrappers run around an earlier one's, so a call of the model goes up the list.
 """
 
+from hyper_parallel.distributed.adapters.steps import SplitAdapters
 from hyper_parallel.distributed.checkpoint.steps import CollectiveExports
 from hyper_parallel.distributed.common.plan import Step
 from hyper_parallel.distributed.context_parallel.steps import ContextParallel
@@ -38,6 +39,7 @@ STEPS: tuple[type[Step], ...] = (
     SyncTiedWeights,  # outside `fully_shard`, which hides the weights that have the gradients
     GuardCalls,
     GuardWeights,  # after `fully_shard`, which makes parameters of its own
+    SplitAdapters,  # as if they were added to the finished model
     CollectiveExports,
     ValidateRecipe,  # only checks, and runs the model for that, so the cheap refusals come first
 )

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.agreement import Claim, agree
-from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.state import state_of, without_peft
 from hyper_parallel.distributed.common.topology import DATA_AXES, MODEL_AXES
 from hyper_parallel.distributed.split_model.decoding_mode import decoding
 from hyper_parallel.distributed.split_model.sampling_rng import shared_random_state
@@ -45,6 +45,7 @@ def generate(
     others (images, say) go to the model. A setting that this loop lacks hands the call to `model.generate`.
     A transformers `streamer` gets the prompts and then each step's tokens, on the ranks that pass one.
     """
+    model = without_peft(model)
     request = Request(model, generation_config, keywords)
     try:
         if request.needs_transformers():
@@ -73,6 +74,7 @@ def prefill(
 
     With `context_parallel_cache` it holds only this rank's share. A prefix in the config comes before it.
     """
+    model = without_peft(model)
     config = generation_config or GenerationConfig(pad_token_id=None)
     call = _agreed_call(
         model, input_ids, Request(model, config, model_inputs), attention_mask, is_prefix=True

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from hyper_parallel.distributed.checkpoint.weights import plain_name
@@ -32,18 +32,28 @@ def writes_an_adapter(model: nn.Module) -> bool:
     return _is_wrapper(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def require_a_plain_models_adapter(model: nn.Module) -> None:
-    state, names = state_of(model), model.state_dict().keys()
+def without_base_matrices(model: Any) -> dict[str, Tensor]:
+    """A state dict with all that peft may write, so that the first rank needn't hold the whole model."""
+    kept: set[Tensor] = set()
+    with suppress(NotImplementedError):  # it embeds no tokens
+        for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+            kept.update(end.parameters() if isinstance(end, nn.Module) else ())
+    return {
+        name: tensor
+        for number, (name, tensor) in enumerate(model.state_dict(keep_vars=True).items())
+        # The first stays too, since a stage with nothing to give would be taken for a mistake.
+        if not number or tensor.ndim < 2 or tensor in kept or model.peft_config.keys() & name.split(".")
+    }
+
+
+def require_a_plain_models_adapter(model: nn.Module, options: Mapping[str, Any]) -> None:
+    if options.get("path_initial_model_for_weight_conversion") and state_of(model):
+        raise NotImplementedError("a split model can't take path_initial_model_for_weight_conversion")
+    names = model.state_dict().keys()
     if wrapped := sorted(weight_map_of(model).keys() - names):
         raise NotImplementedError(
             f"the adapter wraps {wrapped[0]}, which the recipe made, so no plain model could use it"
         )
-    for name, weight in model.named_parameters() if state and state.topology.size("tp") > 1 else ():
-        if not isinstance(weight, DTensor):
-            raise NotImplementedError(
-                f"{name} was added after parallelize, so under tp it is made for one rank's shards, "
-                "and no plain model could use it"
-            )
 
 
 def shares_of(model: Any, options: Mapping[str, Any]) -> list[Share]:
@@ -52,8 +62,6 @@ def shares_of(model: Any, options: Mapping[str, Any]) -> list[Share]:
         return []
     from peft import get_peft_model_state_dict  # here, since only a model with an adapter needs it
 
-    if options.get("path_initial_model_for_weight_conversion"):
-        raise NotImplementedError("path_initial_model_for_weight_conversion is not available under pp")
     if _is_wrapper(model):
         chosen, prefix = options.get("selected_adapters") or model.peft_config, ""
         subfolders = {adapter: "" if adapter == "default" else adapter for adapter in chosen}

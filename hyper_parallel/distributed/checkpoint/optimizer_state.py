@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hyper_parallel.distributed.checkpoint.weights import Weights
+from hyper_parallel.distributed.split_model.factored_optimizers import steps_on_whole_weights
 from hyper_parallel.distributed.weights.boxes import Parts
 
 # These say how a step is computed, which is for the new job to choose.
@@ -29,7 +30,10 @@ def describe(optimizer: Optimizer, weights: Weights) -> tuple[Record, Parts]:
         for name in names:
             weight = weights.tensors[name]
             if own := optimizer.state.get(weight):
-                sharded = [key for key, value in own.items() if _is_sharded(name, key, value, weight)]
+                is_whole = steps_on_whole_weights(optimizer) and len(weights.blocks[name]) == 1
+                sharded = [
+                    key for key, value in own.items() if _is_sharded(name, key, value, weight, is_whole)
+                ]
                 small = {key: _on_cpu(value) for key, value in own.items() if key not in sharded}
                 state |= {each: {"sharded": sharded, "small": small} for each in weights.stored_names(name)}
                 parts += _parts(weights, name, {key: own[key] for key in sharded})
@@ -143,11 +147,13 @@ def _members(optimizer: Optimizer, weights: Weights) -> list[list[str]]:
     return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
-def _is_sharded(name: str, key: str, value: Any, weight: Tensor) -> bool:
+def _is_sharded(name: str, key: str, value: Any, weight: Tensor, is_whole: bool) -> bool:
+    """`is_whole`: each rank has all of a plain tensor, and it is about one stored weight."""
     if isinstance(value, Tensor) and value.shape == weight.shape and key != "step":
         return True
     if (
         isinstance(weight, DTensor)
+        and not is_whole
         and isinstance(value, Tensor)
         and (value.ndim or isinstance(value, DTensor))
     ):

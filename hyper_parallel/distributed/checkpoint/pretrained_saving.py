@@ -22,6 +22,7 @@ from hyper_parallel.distributed.checkpoint.rank_errors import (
     on_first_rank,
     world,
 )
+from hyper_parallel.distributed.common.state import state_of
 from hyper_parallel.distributed.weights.parameters import shadowed
 from hyper_parallel.distributed.weights.weight_maps import require_a_weight_map
 
@@ -47,7 +48,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *args: Any
             return stack.enter_context(drafting(path))
 
         draft = on_first_rank(begin)
-        weights, parameters = collect(inner, options.pop("state_dict", None))
+        state_dict = options.pop("state_dict", None)
+        if state_dict is None and is_adapter and state_of(inner):
+            state_dict = adapters.without_base_matrices(inner)
+        weights, parameters = collect(inner, state_dict)
 
         def write() -> None:
             if is_adapter and (path / _MODEL_CARD).is_file():  # which peft adds to
@@ -81,10 +85,10 @@ def _checked(
     """The model that writes, the folder, and all further arguments by name."""
     inner, path = _transformers_model(model), as_folder(folder)
     require_a_weight_map(inner)
-    if adapters.writes_an_adapter(inner):
-        adapters.require_a_plain_models_adapter(inner)
     names = list(inspect.signature(type(inner).save_pretrained).parameters)[2:]
     options = dict(zip(names[: len(args)], args, strict=True), **options)
+    if adapters.writes_an_adapter(inner):
+        adapters.require_a_plain_models_adapter(inner, options)
     if options.get("distributed_checkpoint") and world()[1] > 1:
         raise ValueError(
             "distributed_checkpoint=True is for models that transformers split; see save_checkpoint"

@@ -35,7 +35,7 @@ class RandomStreams:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._attached: set[nn.Module] = set()
+        self._attached: dict[nn.Module, _Region] = {}
         self._has_drawn = False
 
     def attach(
@@ -50,14 +50,39 @@ class RandomStreams:
         Parts are attached before their owners.
         """
         if module not in self._attached:
-            self._attached.add(module)
-            switches = [part for part in module.modules() if part in self._attached]
-            region = _Region(self, len(self._attached), axes, switches, bool(since), until is not None)
+            switches = [part for part in module.modules() if part is module or part in self._attached]
+            region = _Region(self, len(self._attached) + 1, axes, switches, bool(since), until is not None)
+            self._attached[module] = region
             wrap_forward(module, region.run)
             for part in since:
                 part.register_forward_pre_hook(region.begin)
             if until is not None:
                 until.register_forward_pre_hook(region.end)
+
+    def attach_later(
+        self, dropout: nn.Module, around: Sequence[nn.Module], apart: Sequence[str], alike: Sequence[str]
+    ) -> None:
+        """For a new part of the modules `around`.
+
+        Ranks that differ on `apart` draw other masks. Those that differ on `alike` draw the same, although
+        the region around them has parted their streams.
+        """
+        if alike:
+            wrap_forward(dropout, partial(self._run_alike, dropout, len(self._attached) + 1, alike))
+        self.attach(dropout, apart)
+        for module in filter(self._attached.__contains__, around):
+            self._attached[module].add_switch(dropout)
+
+    def _run_alike(
+        self, dropout: nn.Module, region: int, axes: Sequence[str], forward: Forward, whole: Tensor, /
+    ) -> Tensor:
+        if not dropout.training:
+            return forward(whole)
+        leave = self._enter(first_ranks_number(self._topology, _checksum(self._states()), axes), region)
+        try:
+            return forward(whole)
+        finally:
+            leave()
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -118,6 +143,9 @@ class _Region:
         self._leave: Callable[[], None] | None = None
         self._begins_later, self._is_due = begins_later, False
         self._ends_earlier, self._is_running = ends_earlier, False
+
+    def add_switch(self, module: nn.Module) -> None:
+        self._switches.append(module)
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_training():

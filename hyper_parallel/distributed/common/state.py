@@ -33,3 +33,9 @@ class ParallelState:
 def state_of(model: nn.Module) -> ParallelState | None:
     """None for a plain model. Looks through wrappers."""
     return next((vars(part)[_ATTRIBUTE] for part in model.modules() if _ATTRIBUTE in vars(part)), None)
+
+
+def without_peft(model: Any) -> Any:
+    """The split model in a `PeftModel`, which has the adapters. Anything else stays as it is."""
+    is_wrapper = hasattr(type(model), "get_base_model") and state_of(model)
+    return model.get_base_model() if is_wrapper else model

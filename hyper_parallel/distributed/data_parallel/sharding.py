@@ -22,7 +22,9 @@ _RUNS_THE_ENCODER = "_maybe_prepare_encoder_kwargs_for_generation"
 
 
 @contextmanager
-def allowing_empty_shards(model: nn.Module) -> Iterator[None]:
+def allowing_empty_shards(
+    model: nn.Module, only: Collection[tuple[nn.Module, str]] | None = None
+) -> Iterator[None]:
     """`fully_shard` can't reduce the gradient of a gathered parameter that tp or ep left empty.
 
     So that one gets none. The parameter at rest, which the block makes, is empty too and takes its place.
@@ -30,7 +32,7 @@ def allowing_empty_shards(model: nn.Module) -> Iterator[None]:
     empty = [
         (module, view, name)
         for module, view, name in viewed_parameters(model)
-        if not getattr(module, name).to_local().numel()
+        if (only is None or (module, name) in only) and not getattr(module, name).to_local().numel()
     ]
     yield
     for module, view, name in empty:

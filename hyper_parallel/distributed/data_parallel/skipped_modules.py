@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hyper_parallel.distributed.common.graphs import first_nodes, nodes_between
 from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
 
+_ATTRIBUTE = "_hyper_parallel_skipped"
+
 
 class SkippedModules:
     """`owners` hold the weights of one unit of `fully_shard` that a call may skip."""
@@ -33,6 +35,7 @@ class SkippedModules:
             owner.register_forward_pre_hook(self._note_call)
 
     def attach(self, unit: Any) -> None:
+        vars(unit)[_ATTRIBUTE] = self
         wrap_forward(unit, partial(self._run, unit))
 
     def join_backward_at(self, embedding: nn.Module) -> None:
@@ -60,6 +63,14 @@ class SkippedModules:
         hidden = [owner in self._hidden for owner, _ in self._places]
         call = _Call(self._mesh, weights, hidden, first_nodes(tree_leaves((args, kwargs))))
         return tree_map_only(Tensor, partial(_watched, call, _FillGaps.apply(call, *weights)), output)
+
+
+def skip_along(unit: nn.Module, place: tuple[nn.Module, str], beside: nn.Module) -> None:
+    """A new weight of `unit` is skipped whenever the module `beside` is."""
+    skipped = vars(unit).get(_ATTRIBUTE)
+    if skipped and place not in skipped._places and any(owner is beside for owner, _ in skipped._places):
+        skipped._places.append(place)
+        place[0].register_forward_pre_hook(skipped._note_call)
 
 
 @dataclass

@@ -139,6 +139,14 @@ class Stage:
             self.tower.prepare_for_stages()
             anatomy.decoder.register_forward_pre_hook(self._feed_own_layers, with_kwargs=True)
 
+    def absent_names(self) -> list[str]:
+        """Of the modules that other stages hold, and of the weights outside those."""
+        modules = [name for name, module in self.model.named_modules() if isinstance(module, Elsewhere)]
+        known, prefixes = self.model.state_dict().keys(), tuple(f"{name}." for name in modules)
+        return modules + [
+            name for name in self.all_names if name not in known and not name.startswith(prefixes)
+        ]
+
     def check(self, inputs: Mapping[str, Any]) -> None:
         """On every stage, so that none waits for one that has raised."""
         if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):

@@ -1,6 +1,6 @@
 """Gives all ranks the weights and buffers of the mesh's first rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,13 @@ def require_values(model: nn.Module, topology: Topology) -> None:
 
 
 @torch.no_grad()
-def take_first_ranks_state(model: nn.Module, topology: Topology) -> None:
+def take_first_ranks_state(model: nn.Module, topology: Topology, axes: Sequence[str] = AXES) -> None:
     """A little at a time, so that a model too large for the device can wait on the CPU."""
     for tensors in _in_parcels(
         [each for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
     ):
         staged = torch.cat([tensor.detach().to(topology.device).flatten() for tensor in tensors])
-        topology.take_from_first(staged, *AXES)
+        topology.take_from_first(staged, *axes)
         for tensor, values in zip(tensors, staged.split([each.numel() for each in tensors]), strict=True):
             tensor.copy_(values.view(tensor.shape))
 

@@ -34,6 +34,10 @@ class CallGuard:
             wrap_forward(body, partial(self._run_body, body))
         self.changes = LaterChanges(model, topology)
 
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._is_checked
+
     def already_checked(self) -> AbstractContextManager[None]:
         """For a loop whose ranks have compared their inputs. Its calls then cost no exchange."""
         return changed(self, "_is_checked", True)
@@ -70,6 +74,8 @@ class CallGuard:
         def check() -> tuple[None, Claim]:
             if torch.is_grad_enabled():
                 self.changes.require_none(self._model)
+            else:
+                self.changes.added.make_equal()
             call = as_keywords(module.forward, args, kwargs) | {"training": torch.tensor(module.training)}
             if self._encoder:  # first, since its errors name the image
                 self._encoder.parse_images(call)

@@ -20,6 +20,7 @@ def decoding(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(exchanging_directly())
         if state:
+            state.require(CallGuard).changes.added.make_equal()
             stack.enter_context(state.require(CallGuard).already_checked())
         if state and state.topology.size("fsdp") == 1 and not state.require(Sharder).offloads:
             units = [module for module in model.modules() if isinstance(module, FSDPModule)]

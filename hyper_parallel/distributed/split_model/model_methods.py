@@ -27,6 +27,7 @@ def make_methods_collective(model: nn.Module) -> None:
     if (state := state_of(model)) and state.topology.mesh.size() > 1:
         methods |= {
             "tie_weights": _keep_ties,
+            "load_adapter": _refuse_to_load_an_adapter,
             "resize_token_embeddings": _keep_the_vocabulary,
             "_get_static_cache_init_shape": _no_shape_in_advance,
             **{name: functools.partial(_refuse_to_initialise, name) for name in _INITIALISERS},
@@ -109,9 +110,16 @@ def _keep_the_vocabulary(
     if wanted + -wanted % (pad_to_multiple_of or 1) != size:
         raise NotImplementedError(
             f"a split model can't change its vocabulary of {size}; "
-            "call resize_token_embeddings before parallelize"
+            "load it with transformers, and call resize_token_embeddings before parallelize"
         )
     return model.get_input_embeddings()
+
+
+def _refuse_to_load_an_adapter(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        "transformers' load_adapter would put whole tensors in the place of a split adapter's; "
+        "call peft.PeftModel.from_pretrained(model, path)"
+    )
 
 
 def _no_shape_in_advance(model: nn.Module) -> None:

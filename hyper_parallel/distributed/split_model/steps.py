@@ -7,8 +7,12 @@ from hyper_parallel.distributed.common.hub_kernels import keep_kernels_off
 from hyper_parallel.distributed.common.plan import SplitPlan, Step
 from hyper_parallel.distributed.common.random_streams import is_noisy
 from hyper_parallel.distributed.encoder_parallel.whole_batches import BatchEncoder
+from hyper_parallel.distributed.pipeline_parallel.stage import Stage
+from hyper_parallel.distributed.split_model.added_weights import AddedWeights
 from hyper_parallel.distributed.split_model.broadcast import require_values, take_first_ranks_state
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
+from hyper_parallel.distributed.split_model.embedding_calls import EmbeddingCalls
+from hyper_parallel.distributed.split_model.factored_optimizers import watch_factored_optimizers
 from hyper_parallel.distributed.split_model.model_methods import make_methods_collective
 from hyper_parallel.distributed.split_model.optimizer_guards import guard_optimizers
 from hyper_parallel.distributed.split_model.plain_trainer import refuse_the_plain_trainer
@@ -17,6 +21,7 @@ from hyper_parallel.distributed.weights.foreign_shards import refuse_foreign_sha
 from hyper_parallel.distributed.weights.fused_weights import mark_reordered_weights
 from hyper_parallel.distributed.weights.parameters import distribute_state
 from hyper_parallel.distributed.weights.weight_maps import mark_other_forms
+from hyper_parallel.distributed.weights.whole_tensors import accept_whole_tensors
 
 
 class PrepareModel(Step):
@@ -38,6 +43,7 @@ class PrepareModel(Step):
         if plan.from_first_rank:
             take_first_ranks_state(plan.model, plan.topology)
         guard_optimizers(plan.model)
+        watch_factored_optimizers()
 
 
 class DistributeWeights(Step):
@@ -69,6 +75,9 @@ class GuardCalls(Step):
 
     def apply(self, plan: SplitPlan) -> None:
         plan.state.add(CallGuard(plan.model, plan.topology, plan.bodies, plan.state.get(BatchEncoder)))
+        plan.state.add(AddedWeights(plan))
+        plan.state.add(embedding := EmbeddingCalls(plan.model, plan.topology, plan.state.require(CallGuard)))
+        embedding.attach()
         plan.state.attach(plan.model)
         make_methods_collective(plan.model)
         if plan.topology.mesh.size() > 1:
@@ -83,3 +92,5 @@ class GuardWeights(Step):
         refuse_foreign_shards(plan.model)
         mark_reordered_weights(plan.model)
         mark_other_forms(plan.model)
+        stage = plan.state.get(Stage)
+        accept_whole_tensors(plan.model, stage.absent_names() if stage else ())

@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,22 @@ from hyper_parallel.distributed.common.wrapping import (
 from hyper_parallel.distributed.tensor_parallel.linears import is_conv1d
 
 _WRITTEN_ENTRY, _WRITTEN_SUM = "_hyper_parallel_entry", "_hyper_parallel_sum"
+_BOUNDARIES = "_hyper_parallel_boundaries"
+Boundary = TypeVar("Boundary")
+
+
+def note_boundary(module: nn.Module, boundary: object) -> None:
+    """An adapter on the module will need the same."""
+    vars(module).setdefault(_BOUNDARIES, {})[type(boundary)] = boundary
+
+
+def boundary_of(module: nn.Module, kind: type[Boundary]) -> Boundary | None:
+    return vars(module).get(_BOUNDARIES, {}).get(kind)
+
+
+def share_boundaries(module: nn.Module, stand_in: nn.Module) -> None:
+    """For a module that computes by calling `module`."""
+    vars(stand_in)[_BOUNDARIES] = vars(module).get(_BOUNDARIES, {})
 
 
 @dataclass
@@ -41,6 +57,7 @@ class EnterBlock:
     by_tokens: bool = False
 
     def attach(self, module: nn.Module) -> None:
+        note_boundary(module, self)
         # Cut tokens are joined outside, since cp's wrapper of an attention block must see them joined.
         if (
             getattr(module, "enters_tp", False)
@@ -80,6 +97,7 @@ class SumRows:
     _has_run: bool = False
 
     def attach(self, block: nn.Module, linear: nn.Module) -> None:
+        note_boundary(linear, self)
         linear.register_forward_pre_hook(self._before)
         is_written = any(getattr(block, name, None) is linear for name in getattr(block, "sums_over_tp", ()))
         if is_written and not hasattr(block, COMPUTES_OTHERWISE):
@@ -88,6 +106,11 @@ class SumRows:
             linear.register_forward_hook(self._after, prepend=True)
         if hasattr(block, COMPUTES_OTHERWISE) and block is not linear:
             wrap_forward(block, partial(self._require_the_sum, type(block).__name__))
+
+    def sum_in_the_call(self, linear: nn.Module) -> None:
+        """Once a wrapper hides `linear`, a generated class would no longer find its sum."""
+        if vars(linear).pop(_WRITTEN_SUM, None):
+            linear.register_forward_hook(self._after, prepend=True)
 
     def _require_the_sum(self, block: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self._has_run = False
@@ -142,6 +165,7 @@ class JoinVocabulary:
     is_on: bool = True
 
     def attach(self, head: nn.Module) -> None:
+        note_boundary(head, self)
         head.register_forward_hook(self._after, prepend=True)
 
     def _after(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
@@ -178,6 +202,7 @@ class LookUpOwnRows:
     _foreign: list[Tensor] = field(default_factory=list)
 
     def attach(self, embedding: nn.Embedding) -> None:
+        note_boundary(embedding, self)
         padding = embedding.padding_idx
         embedding.padding_idx = (
             self.rows.index(padding) if padding is not None and padding in self.rows else None

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core.collectives import fan_out, join_shards, sum_over_group
 from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
+from hyper_parallel.distributed.tensor_parallel.boundaries import note_boundary
 from hyper_parallel.distributed.tensor_parallel.slices import Ranges
 
 
@@ -34,6 +35,7 @@ class EnterLinears:
 
     def attach(self, linears: Sequence[nn.Module], output: nn.Module) -> None:
         for linear in linears:
+            note_boundary(linear, self)
             wrap_forward(linear, self._enter)
         output.register_forward_pre_hook(self._forget)
 
@@ -57,6 +59,7 @@ class ExchangeRows:
     own: Ranges
 
     def attach(self, linear: nn.Module) -> None:
+        note_boundary(linear, self)
         wrap_forward(linear, self._run)
 
     def _run(self, forward: Forward, inputs: Tensor, /) -> Tensor:

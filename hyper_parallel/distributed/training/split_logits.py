@@ -35,12 +35,17 @@ class SplitLogits:
         stay_whole: bool = False,
     ) -> None:
         self._model, self._head, self._topology, self._join = model, head, topology, join
+        self._own_head = head
         self._dims = {"cp": 1} if topology.size("cp") > 1 and not stay_whole else {}
         if join and topology.size("tp") > 1 and not stay_whole:
             self._dims["tp"] = 2
         self._mesh = topology.mesh[tuple(self._dims)] if self._dims else None
         self._is_on = False
         self._length = 0
+
+    def use_adapted_head(self, wrapper: Any) -> None:
+        """An adapter's layer around the head adds to its logits. None goes back to the head itself."""
+        self._head = wrapper or self._own_head
 
     def use_for_calls_with_labels(self) -> None:
         wrap_forward(self._model, self._run_model)

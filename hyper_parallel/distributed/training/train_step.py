@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.core.direct import exchanging_directly
-from hyper_parallel.distributed.common.state import state_of
+from hyper_parallel.distributed.common.state import state_of, without_peft
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.data_parallel.fsdp_guards import recover
 from hyper_parallel.distributed.data_parallel.precision import MixedPrecision
@@ -47,6 +47,7 @@ def train_step(
     `loss_fn(outputs, labels, num_items_in_batch=...)` takes the place of the model's loss. It gets whole
     logits, and returns its sum over the labels, divided by `num_items_in_batch`.
     """
+    model = without_peft(model)
     state = state_of(model)
     own_loss = state.get(OwnLoss) if state else None
     if state is None:

@@ -64,16 +64,21 @@ class LocalView:
         self.stand_ins: dict[str, DTensor] = {}
         self.summed_later: set[str] = set()
         self._sum_hooks: dict[str, RemovableHandle] = {}
+        # Local tensors that show in the place of all the module's own.
+        self.lent: Mapping[str, Tensor] = {}
 
-    def attach(self, module: nn.Module, readers: Sequence[nn.Module]) -> None:
-        """The weights show while one of `readers` runs: the module or those around it, outermost first."""
+    def attach(self, module: nn.Module, readers: Sequence[nn.Module], *, first: bool = True) -> None:
+        """The weights show while one of `readers` runs: the module or those around it, outermost first.
+
+        Without `first`, they show after the hooks that are there, such as one that gathers them.
+        """
         vars(module)[_ATTRIBUTE], self._readers = self, readers
         self._shown_at: int | None = None
         self._hooks = [
             hook
             for depth, reader in enumerate(readers)
             for hook in (
-                reader.register_forward_pre_hook(partial(self._enter, module, depth), prepend=True),
+                reader.register_forward_pre_hook(partial(self._enter, module, depth), prepend=first),
                 reader.register_forward_hook(partial(self._leave, module, depth), always_call=True),
             )
         ]
@@ -102,6 +107,9 @@ class LocalView:
 
     def _show(self, module: nn.Module) -> None:
         self._hide(module)  # an interrupted call skips its hooks
+        if self.lent:
+            vars(module).update(self.lent)
+            return
         parameters = {name: getattr(module, name) for name in self.uses}
         for name, use in self.uses.items():
             # Anew for each call, because `module.to` and `deepcopy` drop a parameter's hooks.
@@ -119,6 +127,71 @@ class LocalView:
     def _hide(self, module: nn.Module) -> None:
         for name in self.uses:
             vars(module).pop(name, None)
+
+
+def use_of(module: nn.Module, name: str) -> Use:
+    view = vars(module).get(_ATTRIBUTE)
+    return view.uses.get(name, Use()) if view else Use()
+
+
+def readers_of(module: nn.Module) -> Sequence[nn.Module]:
+    view = vars(module).get(_ATTRIBUTE)
+    return view._readers if view else [module]
+
+
+def local_weight(module: nn.Module, name: str) -> Tensor:
+    """What the module would compute with, for a caller that doesn't call it."""
+    if not (view := vars(module).get(_ATTRIBUTE)) or name in vars(module):
+        return getattr(module, name)
+    try:
+        view._show(module)
+        return getattr(module, name)
+    finally:
+        view._hide(module)
+
+
+def show_locally(module: nn.Module, name: str, use: Use, readers: Sequence[nn.Module]) -> None:
+    """For a parameter that joins a model which is split already."""
+    if view := vars(module).get(_ATTRIBUTE):
+        view.uses = {**view.uses, name: use}
+    else:
+        LocalView({name: use}).attach(module, readers, first=False)
+
+
+def forget_missing_weights(model: nn.Module) -> None:
+    for module in model.modules():
+        if view := vars(module).get(_ATTRIBUTE):
+            view.uses = {name: use for name, use in view.uses.items() if name in module._parameters}
+            view.stand_ins = {name: each for name, each in view.stand_ins.items() if name in view.uses}
+
+
+@contextmanager
+def assuming_uses(model: nn.Module, uses: Mapping[tuple[nn.Module, str], Use]) -> Iterator[None]:
+    """Inside the block, `use_of` answers for a model that has yet to be split."""
+    for module in model.modules():
+        own = {name: uses[module, name] for name in module._parameters if (module, name) in uses}
+        vars(module)[_ATTRIBUTE] = LocalView(own)
+    try:
+        yield
+    finally:
+        for module in model.modules():
+            del vars(module)[_ATTRIBUTE]
+
+
+@contextmanager
+def lending(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Inside the block the module computes with these local tensors, and not with its own."""
+    view = vars(module).get(_ATTRIBUTE) or LocalView({})
+    shown = {name: vars(module)[name] for name in tensors if name in vars(module)}
+    earlier, view.lent = view.lent, tensors
+    vars(module).update(tensors)
+    try:
+        yield
+    finally:
+        view.lent = earlier
+        for name in tensors:
+            vars(module).pop(name, None)
+        vars(module).update(shown)
 
 
 def viewed_parameters(model: nn.Module) -> Iterator[tuple[nn.Module, LocalView, str]]:

@@ -24,6 +24,12 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def whole_of(tensor: Tensor) -> Tensor:
+    """Without a gradient. Every rank that has a shard calls this, also where the shards rest on the CPU."""
+    tensor = tensor.detach()
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def split_use(dim: int, length: int, ranges_by_rank: list[tuple[range, ...]], rank: int) -> Use:
     """Sharded where `Shard` can say these ranges, maybe reordered. Else replicated, and cut when used."""
     if ranges_by_rank == [(chunk,) for chunk in chunk_ranges(length, len(ranges_by_rank))]:

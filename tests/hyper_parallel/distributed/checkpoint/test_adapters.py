@@ -23,7 +23,7 @@ def adapted(model, way, **options):
     for name, weight in model.named_parameters():
         if "lora_" in name:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            weight.data.copy_(torch.randn(weight.shape, generator=generator))
+            weight.data[...] = torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
     return model
 
 
@@ -51,6 +51,7 @@ def adapter_in(folder):
         ("pp=2", "add_adapter", "after", {}),
         ("pp=2", "add_adapter", "before", {}),
         ("fsdp=2", "wrapper", "before", {}),
+        ("tp=2", "add_adapter", "after", {}),
         ("fsdp=2", "add_adapter", "before", {"modules_to_save": ["lm_head"]}),
     ],
 )
@@ -73,8 +74,6 @@ def test_an_adapter_on_all_linears_of_all_stages_loads_in_a_plain_model(ranks, t
 
 
 def export_what_no_plain_model_has(folder):
-    with pytest.raises(NotImplementedError, match="under tp it is made for one rank's shards"):
-        adapted(split(whole_model(), "tp=2"), "wrapper").save_pretrained(folder)
     fused = parallelize(whole_model(), mesh_of("pp=2"), ROOT / "examples/recipes/fused.yaml")
     with pytest.raises(NotImplementedError, match=r"wraps .*qkv_proj.weight, which the recipe made"):
         adapted(fused, "add_adapter", target_modules=["qkv_proj"]).save_pretrained(folder)
@@ -89,13 +88,3 @@ def test_a_model_is_not_exported_under_an_older_adapter(tmp_path):
     (model := adapted(whole_model(), "wrapper")).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="holds an adapter, which transformers would load on top"):
         save_pretrained(model.merge_and_unload(), tmp_path)
-
-
-def split_the_wrapper(mesh):
-    with pytest.raises((ValueError, NotImplementedError), match=r"split its get_base_model\(\)"):
-        split(adapted(whole_model(), "wrapper"), mesh)
-
-
-@pytest.mark.parametrize("mesh", ["fsdp=2", "pp=2"])
-def test_a_refused_wrapper_names_the_model_to_split(ranks, mesh):
-    ranks(2).run(split_the_wrapper, mesh)

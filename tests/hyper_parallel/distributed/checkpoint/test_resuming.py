@@ -259,7 +259,7 @@ def test_format_1_opens_in_a_plain_model_with_no_process_group(ranks, tmp_path):
 
 def refuse_factored_state(folder):
     model = split(whole_model(), "tp=2")
-    optimizer = torch.optim.Adafactor(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters())
     weight = model.lm_head.weight
     optimizer.state[weight]["row_var"] = torch.zeros(len(weight), 1)
     with pytest.raises(NotImplementedError, match=r"row_var of model\.embed_tokens\.weight"):

@@ -2,13 +2,11 @@
 
 from unittest.mock import patch
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from hyper_parallel import GenerationConfig, generate, train_step
+from hyper_parallel import GenerationConfig, generate
 from hyper_parallel.distributed.split_model import call_guard
 from tests.models import assert_close, assert_same_gradients, beside, labelled, small_model
 
@@ -74,39 +72,6 @@ def comparisons_while_decoding():
 
 def test_decoding_pays_for_no_comparison_of_a_token(ranks):
     assert ranks(2).run(comparisons_while_decoding) == [(0, 1)] * 2
-
-
-def lora():
-    return peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
-
-
-def add_weights_later(mesh, options):
-    batch = labelled("unmasked")
-    model, reference = beside(small_model(), mesh, **options)
-    model(**batch).loss.backward()
-    model.zero_grad()
-
-    def require_refusal(outermost, name):
-        for call in (lambda: outermost(**batch), lambda: train_step(outermost, batch)):
-            with pytest.raises(ValueError, match=f"{name}.* was added or replaced after parallelize"):
-                call()
-        assert all(weight.grad is None for weight in outermost.parameters())
-
-    model.model.gain = nn.Parameter(torch.ones(3))
-    require_refusal(model, "model.gain")
-    model.model.gain.requires_grad_(False)
-    assert_close(model(**batch).loss, reference(**batch).loss)
-    model(**batch).loss.backward()
-    model.zero_grad()
-    original, model.model.norm.weight = model.model.norm.weight, nn.Parameter(torch.ones(64))
-    require_refusal(model, "model.norm.weight")
-    model.model.norm.weight = original
-    require_refusal(peft.get_peft_model(model, lora()), "q_proj.lora_A")
-
-
-@pytest.mark.parametrize("mesh", ["dp=2", "fsdp=2", "cp=2", "tp=2"])
-def test_weights_that_nothing_would_reduce_are_refused(ranks, mesh):
-    ranks(2).run(add_weights_later, mesh, {})
 
 
 def decode_an_early_layer():
