@@ -24,6 +24,7 @@ from hyper_parallel.distributed.adapters.wrappers import (
 )
 from hyper_parallel.distributed.common.plan import SplitPlan
 from hyper_parallel.distributed.data_parallel.later_weights import LaterWeights
+from hyper_parallel.distributed.data_parallel.policies import Sharder
 from hyper_parallel.distributed.data_parallel.sharding import allowing_empty_shards
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.added_weights import AddedWeights
@@ -141,7 +142,7 @@ class Adapters:
             take_first_ranks_state(holder, self.topology, _REPLICA_AXES)
         guard_optimizers(holder)
         distribute_state(holder, self._tp_mesh, uses, self.topology.device, {})
-        holder.to(self.topology.device)
+        self._state.require(Sharder).place(holder)
         for number, (new, _) in enumerate(group):
             setattr(new.owner, new.name, weight := holder.get_parameter(str(number)))
             if isinstance(weight, DTensor):

@@ -26,7 +26,7 @@ from hyper_parallel.distributed.pipeline_parallel.stage import Elsewhere, stage_
 from hyper_parallel.distributed.weights.parameters import shadowed
 
 # They change which adapters are on, which the other stages' modules must know too.
-_SWITCHES = ("set_adapter", "set_requires_grad", "_enable_adapter_layers", "unmerge_adapter")
+_SWITCHES = ("set_adapter", "set_requires_grad", "unmerge_adapter")
 
 
 @functools.cache
@@ -62,6 +62,7 @@ def take_over(wrapper: nn.Module) -> None:
         methods = dict.fromkeys(_SWITCHES, _on_all_stages) | {
             "inject_adapter": _inject,
             "_cast_adapter_dtype": _cast,
+            "_enable_adapter_layers": _enable,
             "delete_adapter": _delete,
             "merge_adapter": _merge,
             "_unload_and_optionally_merge": _unload,
@@ -154,6 +155,17 @@ def _is_a_factor(name: str, adapter: str) -> bool:
     return any(table.startswith("lora_") and key == adapter for table, key in pairwise(name.split(".")))
 
 
+def _enable(tuner: Any, enable: Callable[..., None], /, enabled: bool = True) -> None:
+    with _adapters(tuner).other_stages.shown():
+        # peft would unmerge in the middle of a call, after the last stage has copied a tied embedding.
+        if not enabled:
+            _adapters(tuner).reshard()
+            for layer in filter(is_adapted, tuner.modules()):
+                if layer.merged:
+                    layer.unmerge()
+        enable(enabled)
+
+
 def _delete(tuner: Any, delete: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     _adapters(tuner).reshard()
     _on_all_stages(tuner, delete, *args, **kwargs)
@@ -164,6 +176,7 @@ def _merge(tuner: Any, merge: Callable[..., None], /, *args: Any, **kwargs: Any)
     _require_no_tied_head(tuner.model, _adapters(tuner))
     _adapters(tuner).reshard()
     _on_all_stages(tuner, merge, *args, **kwargs)
+    _copy_tied_weights(tuner.model)
 
 
 def _unload(tuner: Any, unload: Callable[..., nn.Module], /, merge: bool = True, **options: Any) -> nn.Module:
@@ -183,7 +196,13 @@ def _unload(tuner: Any, unload: Callable[..., nn.Module], /, merge: bool = True,
     if stage and was_tied and not model.config.tie_word_embeddings:
         stage.ties.origins = {}
     adapters.follow_the_model()
+    _copy_tied_weights(model)
     return model
+
+
+def _copy_tied_weights(model: nn.Module) -> None:
+    if stage := stage_of(model):
+        stage.ties.before_forward()
 
 
 def _ends(model: Any) -> list[nn.Module]:

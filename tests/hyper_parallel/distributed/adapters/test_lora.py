@@ -133,6 +133,7 @@ def tune_export_and_merge(folder, case, mesh, when):
         ("experts", "fsdp=2,cp=2 ep=2", "after"),
         ("transposed", "tp=2", "after"),
         ("conv1d", "tp=2", "after"),
+        ("conv1d", "pp=2", "before"),
         ("biases", "tp=2", "before"),
         ("one stage", "pp=2", "after"),
     ],

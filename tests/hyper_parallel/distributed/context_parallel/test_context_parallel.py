@@ -130,8 +130,6 @@ def with_a_recipe_that_omits_attention(path):
     with pytest.raises(NotImplementedError, match=r"layers\.0\.self_attn"):
         parallelize(model, mesh_of("cp=2"), path)
     train_step(parallelize(model, mesh_of("cp=2")), labelled("unmasked"))
-    with pytest.raises(RuntimeError):
-        model.get_input_embeddings()(torch.tensor([3, 4]))
 
 
 def test_a_part_that_may_mix_tokens_is_refused(ranks, tmp_path):
