@@ -31,8 +31,8 @@ _MUST_BE_ON = {
     "dataloader_in_order": "the replicas must stay in step",
 }
 _LOADER_DEFAULTS = {"split_batches": False, "dispatch_batches": None, "even_batches": True}
-# These update each element on its own, so a shard needs no other.
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+# These are known to take DTensors. Others quantize or project a weight, or step inside the backward pass.
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 
 
 def require_parallel(model: Any) -> ParallelState:

@@ -11,6 +11,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from trl.trainer.utils import FusedCausalLMOutput
 
 from hyper_parallel.distributed.common.input_checks import IGNORED
+from hyper_parallel.distributed.common.state import without_peft
 from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
 from hyper_parallel.distributed.pipeline_parallel.relay import FINISH
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
@@ -34,7 +35,7 @@ class SFTTrainer(trl.SFTTrainer, Trainer):
             args = trl.SFTConfig("tmp_trainer", use_cpu=topology.device.type == "cpu")
         refuse_what_is_not_honoured(args)
         fit_to_the_model(args, model)  # first, since TRL prepares the data on one rank at a time
-        inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+        inner = without_peft(model)
         forward = inner.forward
         super().__init__(model, args, *more, **options)
         # TRL's fused head calls the decoder on its own, and multiplies by the head's whole weight.

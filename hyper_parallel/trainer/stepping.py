@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.core.direct import exchanging_directly
 from hyper_parallel.distributed.common.agreement import Claim, agree
-from hyper_parallel.distributed.common.state import ParallelState
+from hyper_parallel.distributed.common.state import ParallelState, without_peft
 from hyper_parallel.distributed.common.wrapping import changed
 from hyper_parallel.distributed.pipeline_parallel.schedule import run_pipeline
 from hyper_parallel.distributed.pipeline_parallel.stage import Stage
@@ -135,11 +135,8 @@ class Stepping(transformers.Trainer):
     def _can_overlap(self, stage: Stage) -> bool:
         """A schedule calls the split model itself, so a wrapper around that must add nothing to a call."""
         adapters = getattr(self.model, "peft_config", {}).values()
-        is_bare = self.model is stage.model or (
-            hasattr(type(self.model), "get_base_model")
-            and not any(
-                each.is_prompt_learning or getattr(each, "alora_invocation_tokens", 0) for each in adapters
-            )
+        is_bare = without_peft(self.model) is stage.model and not any(
+            each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters
         )
         return is_bare and self._reads_only_the_models_loss()
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hyper_parallel.distributed.checkpoint.rank_errors import from_all_ranks
+from hyper_parallel.distributed.common.state import without_peft
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.common.wrapping import changed
+from hyper_parallel.distributed.split_model.optimizer_guards import note_stage
 from hyper_parallel.distributed.training.clipping import clip_grad_norm_
 from hyper_parallel.distributed.training.train_step import warn_of_narrow_weights
 from hyper_parallel.trainer.accelerator import MeshAccelerator
@@ -72,11 +74,16 @@ class Trainer(Stepping, Saving):
         """`parallelize` has placed it."""
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        """With the same two groups on every mesh and stage, which a checkpoint needs."""
         model = self.model if model is None else model
         warn_of_narrow_weights(model)
-        if self.optimizer is not None:
-            return self.optimizer
+        if self.optimizer is None:
+            self._create_with_two_groups(model)
+        note_stage(self._bare_optimizer, model)
+        assert self.optimizer
+        return self.optimizer
+
+    def _create_with_two_groups(self, model: Any) -> None:
+        """A checkpoint needs the same groups on every mesh, and transformers would divide them by mesh."""
         kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
         decaying = set(self.get_decay_parameter_names(model))
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -88,7 +95,7 @@ class Trainer(Stepping, Saving):
             for decays, rate in ((True, self.args.weight_decay), (False, 0.0))
         ]
         with changed(self, "optimizer_cls_and_kwargs", (kind, {"params": groups, **options})):
-            return super().create_optimizer(model)
+            super().create_optimizer(model)
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
         self.accelerator.unscale_gradients()
@@ -140,5 +147,5 @@ class Trainer(Stepping, Saving):
 
 def _is_a_causal_lm(model: Any) -> bool:
     """transformers asks by the name of the model's class, which `fully_shard` changes."""
-    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    inner = without_peft(model)
     return any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(inner).__mro__)

@@ -80,7 +80,7 @@ def weights_of(model: nn.Module) -> Weights:
             own = mapped.get(name) or [as_itself(name, tensor)]
             aliases |= {alias.name: origin.name for alias, origin in zip(own, blocks[first], strict=True)}
     tensors = {name: tensor for tensor, name in names.items()}
-    return Weights(tensors, aliases, frozenset(names[tensor] for tensor in copied), blocks)
+    return Weights(tensors, aliases, frozenset(names[each] for each in copied if each in names), blocks)
 
 
 def plain_name(name: str) -> str:

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hyper_parallel.distributed.pipeline_parallel.stage import stage_holding, unfinished_ties
+from hyper_parallel.distributed.pipeline_parallel.stage import stage_holding, stage_of, unfinished_ties
 
-_REPLACED = "_hyper_parallel_replaced"
+_REPLACED, _STAGE = "_hyper_parallel_replaced", "_hyper_parallel_stage"
 
 
 def guard_optimizers(unsplit: nn.Module) -> None:
@@ -24,6 +24,11 @@ def guard_optimizers(unsplit: nn.Module) -> None:
     _install()
     for weight in unsplit.parameters():
         vars(weight)[_REPLACED] = True
+
+
+def note_stage(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    """An optimizer with nothing to train doesn't say which of a process's pipelines it belongs to."""
+    vars(optimizer)[_STAGE] = stage_of(model)
 
 
 @functools.cache
@@ -68,7 +73,8 @@ def _agreeing_on_overflow(unscale: Callable[..., Any]) -> Callable[..., Any]:
         weights = _weights_of(optimizer)
         meshes = dict.fromkeys(weight.device_mesh for weight in weights if isinstance(weight, DTensor))
         groups = [group for mesh in meshes for group in mesh.get_all_groups()]
-        if weights and (stage := stage_holding(weights)):
+        if stage := vars(optimizer).get(_STAGE) or stage_holding(weights):
+            weights = weights or [next(stage.model.parameters())]  # a stage may have nothing to train
             groups += stage.topology.groups("pp")
         if not groups:
             return overflow_by_device

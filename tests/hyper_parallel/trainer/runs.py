@@ -96,7 +96,7 @@ def assert_same(found, expected, tolerance=2e-5, path=""):
     elif isinstance(expected, np.ndarray):
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=path)
     else:
-        assert found == pytest.approx(expected, rel=tolerance), path
+        assert found == pytest.approx(expected, rel=tolerance), f"{path}: {found}, not {expected}"
 
 
 def in_environment(scenario, *args):

@@ -136,11 +136,17 @@ def other_losses_and_data(mesh, folder):
     grouped = {"label_smoothing_factor": 0.2, "train_sampling_strategy": "group_by_length"}
     results = []
     for kind, model, data, settings, options in [
-        (ByRows, None, rows(11), {"dataloader_drop_last": False, "optim": "sgd"}, {}),
-        (None, None, rows(11), {"dataloader_drop_last": True}, {"compute_loss_func": squared_loss}),
+        (ByRows, None, rows(11), {"optim": "sgd"}, {}),
+        (
+            None,
+            None,
+            rows(11),
+            {"dataloader_drop_last": True, "optim": "adafactor"},
+            {"compute_loss_func": squared_loss},
+        ),
         (None, None, rows(11), grouped, {}),
         (None, None, Stream(9), {"max_grad_norm": 0, "activation_checkpointing": True}, {}),
-        (None, classifier, classes, {}, {}),
+        (None, classifier, classes, {"optim": "adagrad"}, {}),
     ]:
         args = arguments(mesh, folder, max_steps=2, **settings)
         model = placed(small_model().float() if model is None else model, mesh)
