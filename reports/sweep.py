@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -118,17 +119,15 @@ def _empty_model(config: Any) -> Any:
 
 def judge(folder: Path, names: list[str], port: str, for_pytest: list[str]) -> None:
     """In the merged cells of each mesh that the port takes. `for_pytest` may name other checks."""
-    cells = [
-        f"[{name}-{variant}-{mesh.partition('=')[0]}"
-        for name in names
-        for mesh in _taken(folder, name, port)
-        for variant in _CELLS[mesh]
+    left_out = [
+        f"::test_case[{name}-{variant}-{'fsdp=2,ep=2' if mesh == 'ep=2' else mesh}-"
+        for name, variant, mesh in product(names, _CELLS["tp=2"], _PORTS[port])
+        if variant not in _CELLS[mesh] or mesh not in _taken(folder, name, port)
     ]
-    variants = dict.fromkeys(variant for mesh in _PORTS[port] for variant in _CELLS[mesh])
     with tempfile.TemporaryDirectory() as scratch:
         options = [f"--hp-family={','.join(names)}", f"--hp-port={port}", f"--hp-report={scratch}"]
-        options += [f"--hp-variant={','.join(variants)}", *(f"--hp-mesh={mesh}" for mesh in _PORTS[port])]
-        options += ["-k", " or ".join(cells), *(for_pytest or ["--hp-check=backward"])]
+        options += ["--hp-variant=switches,sizes1", *(f"--hp-mesh={mesh}" for mesh in _PORTS[port])]
+        options += [*(f"--deselect={each}" for each in left_out), *(for_pytest or ["--hp-check=backward"])]
         subprocess.run([sys.executable, "-m", "pytest", "-q", *options], cwd=scratch, check=False)
         report = json.loads(Path(scratch, "report.json").read_bytes())
     for name in names if report["complete"] else ():

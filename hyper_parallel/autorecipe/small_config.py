@@ -23,7 +23,9 @@ _AT_MOST = {
     r"(n|num|moe_num)_(local_|routed_)?experts": 16,
     r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|zero_expert_num|n_group|num_expert_group": 4,
     r"topk_group|num_logits_to_keep": 2,
-    r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_target_positions": 64,
+    # Beyond the small vocabulary, since some models count positions from the padding id on.
+    r"max_position_embeddings": 256,
+    r"n_positions|n_ctx|max_seq_len|context_length|max_target_positions": 64,
     r"ngram_vocab_size_base|\w+_vocab": 48,
     # Spans of the sequence. They must be shorter than the proof's rows, or a split could ignore them unseen.
     r"sliding_window(_size)?|\w*window_size|\w*chunk_size|floor_scale|index_topk|indexer_budget": 4,

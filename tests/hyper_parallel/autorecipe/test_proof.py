@@ -146,6 +146,11 @@ def test_float64_tells_a_deep_copys_rounding_from_a_small_fault():
     assert not any("is off" in note.why for note in infer_recipe(model, {"tp": 8}).notes)
 
 
+def test_positions_may_begin_at_the_padding_id():
+    model = tiny("roberta", is_decoder=True, intermediate_size=40, pad_token_id=90)
+    assert infer_recipe(model, TP).recipe.loss != "other"
+
+
 def test_inference_changes_neither_the_model_nor_the_callers_state():
     model = tiny("gpt2", n_inner=56).train()
     before, states = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), random.getstate())
