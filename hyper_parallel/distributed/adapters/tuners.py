@@ -35,7 +35,7 @@ def watch_for_tuners() -> None:
     register_module_module_registration_hook(_pass_over_placeholders)
 
 
-def _pass_over_placeholders(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+def _pass_over_placeholders(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
     """A classifier's `PeftModel` wraps `modules_to_save` once more, and meets other stages' stand-ins."""
     if isinstance(child, Elsewhere) and is_saved(parent):
         vars(child)["__deepcopy__"] = lambda memo: Elsewhere()  # a real copy would take the model along

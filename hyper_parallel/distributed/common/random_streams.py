@@ -73,6 +73,7 @@ class RandomStreams:
         for module in filter(self._attached.__contains__, around):
             self._attached[module].add_switch(dropout)
 
+    @torch.compiler.disable
     def _run_alike(
         self, dropout: nn.Module, region: int, axes: Sequence[str], forward: Forward, whole: Tensor, /
     ) -> Tensor:

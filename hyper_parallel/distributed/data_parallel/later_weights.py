@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from hyper_parallel.distributed.data_parallel.skipped_modules import skip_along
+from hyper_parallel.distributed.data_parallel.skipped_modules import forget_removed_weights, skip_along
 
 Place = tuple[nn.Module, str]
 
@@ -34,6 +34,7 @@ class LaterWeights:
 
     def drop_the_removed(self, model: nn.Module) -> None:
         """Comes while the weights are sharded."""
+        forget_removed_weights(model)
         present = set(model.parameters())
         for state, group in list(self._added):
             if present.isdisjoint(each.sharded_param for each in group.fsdp_params):

@@ -73,6 +73,14 @@ def skip_along(unit: nn.Module, place: tuple[nn.Module, str], beside: nn.Module)
         place[0].register_forward_pre_hook(skipped._note_call)
 
 
+def forget_removed_weights(model: nn.Module) -> None:
+    modules = set(model.modules())
+    for skipped in filter(None, (vars(module).get(_ATTRIBUTE) for module in modules)):
+        skipped._places = [
+            (owner, name) for owner, name in skipped._places if owner in modules and name in owner._parameters
+        ]
+
+
 @dataclass
 class _Call:
     """`before` has the nodes of its inputs, and `after` those of the outputs that get a gradient."""

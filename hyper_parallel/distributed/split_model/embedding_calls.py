@@ -38,6 +38,7 @@ class EmbeddingCalls:
         while self._hooks:
             self._hooks.pop().remove()
         if isinstance(embedding, Elsewhere):
+            assert embedding.hand_over
             embedding.hand_over = partial(self._receive, embedding.hand_over)
             return
         if any(map(_is_sharded, embedding.parameters())) and not isinstance(embedding, FSDPModule):

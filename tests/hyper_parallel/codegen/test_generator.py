@@ -11,6 +11,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 from hyper_parallel.cli.main import main
 from hyper_parallel.codegen.files import import_generated, write_folder
+from tests.hyper_parallel.distributed.adapters.comparing import adapted, same_logits
 from tests.models import assert_close, mesh_of, small_batch, small_model
 from tests.running import ROOT, run_pytest
 
@@ -102,6 +103,16 @@ def parallelize_with_hooks(folder):
 
 def test_a_users_hook_is_not_dropped_and_transformers_own_are_no_obstacle(ranks, fused):
     ranks(2).run(parallelize_with_hooks, fused)
+
+
+def adapt_the_linears_that_sum(folder):
+    model = import_generated(folder).parallelize(small_model(), mesh_of("tp=2"))
+    model, plain = (adapted(each, target_modules=["o_proj", "down_proj"]) for each in (model, small_model()))
+    same_logits(model, plain)
+
+
+def test_an_adapter_hides_no_written_sum(ranks, fused):
+    ranks(2).run(adapt_the_linears_that_sum, fused)
 
 
 def logits_agree(folder):

@@ -6,9 +6,11 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 import hyper_parallel
+from tests.hyper_parallel.autorecipe.test_towers import llava, with_images
 from tests.hyper_parallel.distributed.adapters.comparing import (
     ODD,
     ROWS,
@@ -107,6 +109,25 @@ def tune_with_images(family, mesh):
 @pytest.mark.parametrize("mesh", ["tp=2", "cp=2", "pp=2"])
 def test_a_tower_and_linear_attention_take_adapters(ranks, mesh):
     ranks(2).run(tune_with_images, "qwen3_5", mesh)
+
+
+def tune_a_tower_that_some_ranks_skip():
+    options = {"target_modules": ["q_proj", "fc2"], "modules_to_save": ["multi_modal_projector"]}
+    model, reference = adapted(split(llava(), "fsdp=2"), **options), adapted(llava(), **options)
+    for _ in ("with adapters", "merged"):
+        batches = [with_images(0, 0), with_images(2, 1)]
+        (sum(reference(**batch).loss for batch in batches) / 2).backward()
+        hyper_parallel.train_step(model, batches[dist.get_rank()])
+        same_gradients(model, reference)
+        for each in (model, reference):
+            each.zero_grad()
+        if hasattr(model, "merge_and_unload"):
+            model, reference = (each.merge_and_unload().requires_grad_() for each in (model, reference))
+
+
+@pytest.mark.filterwarnings("ignore::hyper_parallel.UnsplitWarning")
+def test_adapters_in_a_tower_get_gradients_from_the_ranks_with_images(ranks):
+    ranks(2).run(tune_a_tower_that_some_ranks_skip)
 
 
 def refuse(mesh):
