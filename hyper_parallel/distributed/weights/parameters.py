@@ -27,7 +27,7 @@ def local_part(tensor: Tensor) -> Tensor:
 def whole_of(tensor: Tensor) -> Tensor:
     """Without a gradient. Every rank that has a shard calls this, also where the shards rest on the CPU."""
     shards: Any = tensor.detach()
-    return shards.to(shards.device_mesh.device_type).full_tensor() if isinstance(shards, DTensor) else shards
+    return shards.to(shards.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else shards
 
 
 def split_use(dim: int, length: int, ranges_by_rank: list[tuple[range, ...]], rank: int) -> Use:

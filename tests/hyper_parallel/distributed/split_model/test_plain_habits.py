@@ -1,6 +1,7 @@
 """What users do with a plain model, done with a split one: new parameters, embeddings, state dicts."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -49,6 +50,8 @@ def train_added_weights(folder, mesh):
     reference = with_bottlenecks(small_model(**ODD), 0)
     model = with_bottlenecks(split(small_model(**ODD), mesh), 0 if "pp" in mesh else dist.get_rank())
     optimizers = optimizer_of(model), optimizer_of(reference)
+    if mesh in ("cp=2", "tp=2"):  # whose ranks must agree also before any training
+        same_logits(model, reference)
     step_beside(model, reference, optimizers)
     step_beside(model, reference, optimizers, plain_call=True)
     model.save_pretrained(folder)
@@ -155,6 +158,12 @@ def test_a_plain_state_dict_loads(ranks, mesh):
     on(ranks, mesh).run(load_plain_tensors, mesh)
 
 
+@torch.enable_grad()
+def loss_with_gradients(model, rows):
+    (loss := model(rows, labels=rows).loss).backward()
+    return loss.detach()
+
+
 def step_with_adafactor(folder, mesh, other_mesh):
     for make in (
         lambda model: torch.optim.Adafactor(model.parameters(), lr=0.05),
@@ -167,6 +176,12 @@ def step_with_adafactor(folder, mesh, other_mesh):
         save_checkpoint(folder, model, optimizers[0])
         load_checkpoint(folder, resumed, optimizer := make(resumed))
         step_beside(resumed, reference, (optimizer, optimizers[1]))
+        losses = [
+            each.step(partial(loss_with_gradients, trained, ROWS))
+            for each, trained in ((optimizer, resumed), (optimizers[1], reference))
+        ]
+        close(*losses)
+        same_weights(resumed, reference)
 
 
 @pytest.mark.parametrize(("mesh", "other_mesh"), [("tp=2", "fsdp=2"), ("pp=2", "tp=2")])
