@@ -7,7 +7,7 @@ cp ranks (the embedding, a head, a call with a cache) is right as it is.
 """
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,7 @@ from hyper_parallel.distributed.context_parallel.packing import documents_of
 from hyper_parallel.distributed.context_parallel.pieces import Pieces
 from hyper_parallel.distributed.context_parallel.token_mixers import TokenMixers
 from hyper_parallel.distributed.weights.parameters import shadowed
+from hyper_parallel.distributed.weights.recomputation import recompute_in
 
 # The layers pass keywords on to attention, and activation checkpointing keeps them for the second run.
 _KEYWORD = "hyper_parallel_cut"
@@ -71,6 +72,7 @@ class TokenSplit:
         for layer in anatomy.layers:
             layer.register_forward_pre_hook(self._note_the_cut, with_kwargs=True)
             layer.register_forward_hook(self._forget_the_cut, always_call=True)
+            recompute_in(layer, self, self._with_the_cut)
         for block, indexers in mixers.attentions.items():
             wrap_forward(block, partial(self._run_attention, block, indexers))
         for block, linear in mixers.linear.items():
@@ -145,6 +147,9 @@ class TokenSplit:
 
     def _forget_the_cut(self, *_: Any) -> None:
         self._layers_cut = None
+
+    def _with_the_cut(self, kwargs: Mapping[str, Any]) -> AbstractContextManager[None]:
+        return changed(self, "_layers_cut", kwargs.get(_KEYWORD))
 
     def _enter_layers(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (cut := kwargs.get(_KEYWORD)) is None:

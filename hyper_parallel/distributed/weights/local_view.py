@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.core.collectives import scale_gradient, sum_over_group
 from hyper_parallel.core.shard.dtensors import shard_of, with_shard
+from hyper_parallel.distributed.weights.recomputation import recompute_in
 from hyper_parallel.distributed.weights.reordered_rows.tensor import relabelled
 
 _ATTRIBUTE = "_hyper_parallel_view"
@@ -82,6 +83,8 @@ class LocalView:
                 reader.register_forward_hook(partial(self._leave, module, depth), always_call=True),
             )
         ]
+        for depth, reader in enumerate(readers):
+            recompute_in(reader, self, partial(self._shown_again, module, depth))
 
     @contextmanager
     def always_shown(self, module: nn.Module) -> Iterator[None]:
@@ -94,6 +97,14 @@ class LocalView:
         finally:
             self._hide(module)
             self.attach(module, self._readers)
+
+    @contextmanager
+    def _shown_again(self, module: nn.Module, depth: int, _: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._shown_at is None:
+                stack.callback(self._leave, module, depth)
+                self._enter(module, depth)
+            yield
 
     def _enter(self, module: nn.Module, depth: int, *_: Any) -> None:
         if self._shown_at is None or depth <= self._shown_at:

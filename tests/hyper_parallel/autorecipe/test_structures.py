@@ -125,6 +125,23 @@ def test_axes_that_are_proved_apart_work_together(ranks, model_type, fields, mes
     ranks(4).run(trains_and_generates_alike, model_type, fields, mesh)
 
 
+def recomputes_alike(model_type, fields, mesh):
+    model, reference = beside(tiny(model_type, **fields), mesh)
+    for reentrant in (False, True):
+        model.train().activation_checkpointing_enable({"use_reentrant": reentrant})
+        for each in (model, reference):
+            each(**rows()).loss.backward()
+        assert_near_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mesh"),
+    [("doge", "tp=2"), ("stablelm", "cp=2")],  # a layer's own weights; a layer that passes no keywords on
+)
+def test_activation_checkpointing_recomputes_a_layer_as_it_ran(ranks, model_type, mesh):
+    ranks(2).run(recomputes_alike, model_type, GROUPED, mesh)
+
+
 def an_encoder_decoder_is_split(mesh):
     config = {"d_ff": 40, "d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     model, reference = beside(tiny("t5", "Seq2SeqLM", **config), mesh)
