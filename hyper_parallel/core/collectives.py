@@ -4,22 +4,20 @@ They follow the tensor-parallel convention: a tensor that is the same on all ran
 on each of them. Each backward is written with the others, so that second derivatives are right too.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.cuts import padded
-from hyper_parallel.core.direct import from_each_rank, is_direct
+from hyper_parallel.core.exchanges import all_gather, all_reduce, all_to_all, reduce_scatter
 
 
 def sum_over_group(part: Tensor, group: ProcessGroup) -> Tensor:
     """Forward: the sum of the ranks' parts. Backward: nothing."""
-    return _SumOverGroup.apply(part, group) if torch.is_grad_enabled() else _summed(part, group)
+    return _SumOverGroup.apply(part, group) if torch.is_grad_enabled() else all_reduce(part, group)
 
 
 def fan_out(whole: Tensor, group: ProcessGroup) -> Tensor:
@@ -57,19 +55,11 @@ def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
     return _ScaleGradient.apply(tensor, factor) if tensor.requires_grad and factor != 1 else tensor
 
 
-def _summed(part: Tensor, group: ProcessGroup) -> Tensor:
-    if is_direct(part, group) and group.size() > 1:  # added in one order, so that all get the same bits
-        return functools.reduce(torch.add, from_each_rank(part, group))
-    total = part.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
 class _SumOverGroup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
-        return _summed(part, group)
+        return all_reduce(part, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -92,8 +82,7 @@ class _JoinShards(torch.autograd.Function):
     def forward(ctx: Any, shard: Tensor, dim: int, sizes: tuple[int, ...], group: ProcessGroup) -> Tensor:
         rank = group.rank()
         ctx.own_slice, ctx.group = (dim, sum(sizes[:rank]), sizes[rank]), group
-        gathered = from_each_rank(padded(shard, max(sizes), dim), group)  # gloo takes equal sizes only
-        return torch.cat([part.narrow(dim, 0, size) for part, size in zip(gathered, sizes, strict=True)], dim)
+        return all_gather(padded(shard, max(sizes), dim), group, dim, list(sizes))  # gloo takes equal sizes
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
@@ -115,7 +104,7 @@ class _ShareShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
         ctx.along = (dim, group)
-        return torch.cat(from_each_rank(shard, group), dim)
+        return all_gather(shard, group, dim, [shard.shape[dim]] * group.size())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -126,10 +115,7 @@ class _SumToShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, dim: int, group: ProcessGroup) -> Tensor:
         ctx.along = (dim, group)
-        slices = [each.contiguous() for each in part.tensor_split(group.size(), dim)]
-        total = torch.empty_like(slices[0])
-        dist.reduce_scatter(total, slices, group=group)
-        return total
+        return reduce_scatter(part, group, dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -140,9 +126,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
         ctx.way_back = (received, sent, group)
-        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-        return arrived
+        return all_to_all(rows, group, sent, received)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -15,6 +15,7 @@ from hyper_parallel.distributed.split_model.steps import (
     DistributeWeights,
     GuardCalls,
     GuardWeights,
+    PrepareCompiling,
     PrepareModel,
     SeedRandomStreams,
 )
@@ -36,6 +37,7 @@ STEPS: tuple[type[Step], ...] = (
     SeedRandomStreams,
     # What runs around that.
     DataParallel,
+    PrepareCompiling,
     SyncTiedWeights,  # outside `fully_shard`, which hides the weights that have the gradients
     GuardCalls,
     GuardWeights,  # after `fully_shard`, which makes parameters of its own

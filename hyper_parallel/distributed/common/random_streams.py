@@ -7,10 +7,11 @@ the cp x tp ranks share, and each split region from a branch of it.
 A branch depends only on the generator's state, so activation checkpointing draws the same masks again.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,10 +25,24 @@ from hyper_parallel.distributed.common.wrapping import Forward, changed, wrap_fo
 _TAG = 0x48505253
 _SHARING_AXES = ("cp", "tp")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_RATE = re.compile(r"^p$|drop|jitter|noise")
 
 
 def is_noisy(module: nn.Module) -> bool:
     return isinstance(module, _DROPOUTS) or hasattr(module, "jitter_noise")
+
+
+def has_noise(layer: nn.Module) -> bool:
+    """Whether a part of it in training mode, or its config, has a rate of dropout or noise above 0."""
+    parts = [part for part in layer.modules() if part.training]
+    configs = {id(part.config): part.config for part in parts if hasattr(part, "config")}
+    settings = (each for owner in (*parts, *configs.values()) for each in vars(owner).items())
+    return any(_is_a_rate(name) and isinstance(value, int | float) and value > 0 for name, value in settings)
+
+
+@cache
+def _is_a_rate(name: str) -> bool:
+    return bool(_RATE.search(name))
 
 
 class RandomStreams:
@@ -37,6 +52,8 @@ class RandomStreams:
         self._topology = topology
         self._attached: dict[nn.Module, _Region] = {}
         self._has_drawn = False
+        # While a compiled layer without noise runs. A change of streams would cut its graph.
+        self.is_quiet = False
 
     def attach(
         self,
@@ -88,19 +105,28 @@ class RandomStreams:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """Does nothing inside another such block."""
-        if _is_in_a_stream():
-            yield
-            return
-        first = first_ranks_number(self._topology, _checksum(self._states()), _SHARING_AXES)
-        self._has_drawn = False
-        leave = self._enter(first, *map(self._topology.rank, ("pp", *DATA_AXES)))
+        leave = self._enter_shared()
         try:
             yield
         finally:
-            leave()
-            if self._has_drawn:
-                torch.rand((), device="cpu")
+            if leave:
+                self._leave_shared(leave)
 
+    @torch.compiler.disable
+    def _enter_shared(self) -> Callable[[], None] | None:
+        if _is_in_a_stream():
+            return None
+        first = first_ranks_number(self._topology, _checksum(self._states()), _SHARING_AXES)
+        self._has_drawn = False
+        return self._enter(first, *map(self._topology.rank, ("pp", *DATA_AXES)))
+
+    @torch.compiler.disable
+    def _leave_shared(self, leave: Callable[[], None]) -> None:
+        leave()
+        if self._has_drawn:
+            torch.rand((), device="cpu")
+
+    @torch.compiler.disable
     def branch(self, region: int, axes: Sequence[str]) -> Callable[[], None] | None:
         """From now on, ranks that differ on `axes` draw other numbers. Returns the way back, if any."""
         if not axes or not _is_in_a_stream():
@@ -114,6 +140,7 @@ class RandomStreams:
             device.manual_seed(seed)
         return partial(self._leave, earlier, _checksum(self._states()))
 
+    @torch.compiler.disable
     def _leave(self, earlier: list[Tensor], when_fresh: int) -> None:
         self._has_drawn |= _checksum(self._states()) != when_fresh
         for generator, state in zip(self._generators, earlier, strict=True):
@@ -149,7 +176,7 @@ class _Region:
         self._switches.append(module)
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_training():
+        if self._streams.is_quiet or not self._is_training():
             return forward(*args, **kwargs)
         with self._streams.shared(), changed(self, "_is_running", True):
             self._is_due = True
@@ -161,12 +188,16 @@ class _Region:
                 self.end()
 
     def begin(self, *_: Any) -> None:
+        if self._streams.is_quiet:
+            return
         # Checkpointing that was turned on before the split recomputes the module without `run`.
         is_recomputed = self._ends_earlier and not (self._is_running or self._leave) and self._is_training()
         if self._is_due or is_recomputed:
             self._is_due, self._leave = False, self._streams.branch(self._number, self._axes)
 
     def end(self, *_: Any) -> None:
+        if self._streams.is_quiet:
+            return
         self._is_due = False
         if leave := self._leave:
             self._leave = None

@@ -37,7 +37,7 @@ class Topology:
         return self.always_sharded or self.size("dp", "fsdp", "cp") > 1
 
     def size(self, *axes: str) -> int:
-        return math.prod(size for axis, size in self._sizes.items() if axis in axes)
+        return math.prod([size for axis, size in self._sizes.items() if axis in axes])
 
     def rank(self, axis: str) -> int:
         return self.mesh.get_local_rank(axis) if axis in self._sizes else 0

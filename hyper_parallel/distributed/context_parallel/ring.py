@@ -21,6 +21,7 @@ from hyper_parallel.distributed.context_parallel.pieces import Pieces
 _TILE = 512
 
 
+@torch.compiler.disable
 def attend_in_a_ring(
     query: Tensor,
     key: Tensor,

@@ -18,6 +18,7 @@ from hyper_parallel.distributed.context_parallel.pieces import Pieces
 _TILE = 512
 
 
+@torch.compiler.disable
 def attend_by_heads(
     query: Tensor,
     key: Tensor,

@@ -32,6 +32,7 @@ class FsdpGuards:
                 )
         return type(model)._apply(model, convert, *args, **kwargs)
 
+    @torch.compiler.disable
     def _before(self, model: nn.Module, args: Any) -> None:
         # The gradient of a cast from an earlier call would arrive after its layer's have been reduced.
         torch.clear_autocast_cache()

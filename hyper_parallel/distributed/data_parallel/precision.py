@@ -59,6 +59,7 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> dict[nn.Module, bool]:
     return kept
 
 
+@torch.compiler.disable
 def _note_thawed_units(model: nn.Module, args: Any) -> None:
     """`fully_shard` settles its gradients' dtypes at the first call, and for a frozen unit not at all."""
     if torch.is_grad_enabled():

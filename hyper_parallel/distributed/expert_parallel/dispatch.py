@@ -77,6 +77,7 @@ class Dispatch:
         send = partial(self._dispatch, lambda _, own: forward(own))
         return self._send_own_part(send, ones, flat, ones).unflatten(0, choices.shape)
 
+    @torch.compiler.disable  # its shapes follow the routing, and differ between ranks
     def _send_own_part(self, send: Forward, *by_token: Tensor) -> Tensor:
         if self.with_copies is None:
             return send(*by_token)

@@ -70,6 +70,7 @@ class CallGuard:
         with self.already_checked():
             return forward(*args, **kwargs)
 
+    @torch.compiler.disable
     def _check(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def check() -> tuple[None, Claim]:
             if torch.is_grad_enabled():

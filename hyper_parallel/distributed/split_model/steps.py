@@ -11,6 +11,7 @@ from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.added_weights import AddedWeights
 from hyper_parallel.distributed.split_model.broadcast import require_values, take_first_ranks_state
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
+from hyper_parallel.distributed.split_model.compiled_layers import CompiledLayers
 from hyper_parallel.distributed.split_model.embedding_calls import EmbeddingCalls
 from hyper_parallel.distributed.split_model.factored_optimizers import watch_factored_optimizers
 from hyper_parallel.distributed.split_model.model_methods import make_methods_collective
@@ -68,6 +69,13 @@ class SeedRandomStreams(Step):
                 plan.streams.attach(module, ("tp",), until=plan.tp_regions[module], since=since)
             elif is_noisy(module) or module in may_draw:
                 plan.streams.attach(module)
+
+
+class PrepareCompiling(Step):
+    """So that `torch.compile` gets each layer as one graph."""
+
+    def apply(self, plan: SplitPlan) -> None:
+        CompiledLayers(plan.streams).attach(plan.model)
 
 
 class GuardCalls(Step):

@@ -23,6 +23,7 @@ def targets_of(labels: Tensor | None, shift_labels: Tensor | None, ignore_index:
     return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
+@torch.compiler.disable
 def causal_lm_loss(
     logits: Tensor,
     labels: Tensor,

@@ -88,7 +88,7 @@ class LocalView:
 
     @contextmanager
     def always_shown(self, module: nn.Module) -> Iterator[None]:
-        """Without gradients, and without the hooks, which cost a small module more than its own work."""
+        """Without the hooks, which cost a small module more than its own work."""
         for hook in self._hooks:
             hook.remove()
         try:
@@ -106,6 +106,22 @@ class LocalView:
                 self._enter(module, depth)
             yield
 
+    @contextmanager
+    def held(self, module: nn.Module) -> Iterator[None]:
+        """Makes the weights plain inputs of a compiled graph. It would be tied to the ids of the hooks."""
+        if self._shown_at is not None:
+            yield
+            return
+        with self.always_shown(module), ExitStack() as stack:
+            if self.is_changed_by_a_call(module):
+                shown = {name: vars(module)[name] for name in self.uses}
+                stack.enter_context(module.register_forward_hook(lambda *_: vars(module).update(shown)))
+            yield
+
+    def is_changed_by_a_call(self, module: nn.Module) -> bool:
+        """The boundaries change what these two show, for one call."""
+        return "bias" in self.uses or isinstance(module, nn.Embedding)
+
     def _enter(self, module: nn.Module, depth: int, *_: Any) -> None:
         if self._shown_at is None or depth <= self._shown_at:
             self._shown_at = depth
@@ -116,6 +132,7 @@ class LocalView:
             self._shown_at = None
             self._hide(module)
 
+    @torch.compiler.disable
     def _show(self, module: nn.Module) -> None:
         self._hide(module)  # an interrupted call skips its hooks
         if self.lent:
@@ -216,8 +233,7 @@ def keeping_local_views(model: nn.Module) -> Iterator[None]:
     """For many small calls without gradients, between which the weights stay as and where they are."""
     with ExitStack() as stack:
         for module, view in {module: view for module, view, _ in viewed_parameters(model)}.items():
-            # The boundaries change what these two show, for one call.
-            if "bias" not in view.uses and not isinstance(module, nn.Embedding):
+            if not view.is_changed_by_a_call(module):
                 stack.enter_context(view.always_shown(module))
         yield
 
