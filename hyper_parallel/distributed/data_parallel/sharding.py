@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.distributed.common.anatomy import Anatomy
 from hyper_parallel.distributed.common.hooks import keep_recording_outputs
+from hyper_parallel.distributed.common.wrapping import Forward, wrap_forward
 from hyper_parallel.distributed.data_parallel.policies import Sharder
 from hyper_parallel.distributed.data_parallel.skipped_modules import SkippedModules
 from hyper_parallel.distributed.weights.local_view import viewed_parameters
@@ -48,7 +49,13 @@ def shard_experts(sharder: Sharder, experts: nn.Module, mesh: DeviceMesh, *, all
         # A rank may have fewer experts than there are shards, but only dimension 0 may be uneven or empty.
         return Shard(1 if all_have_some and parameter.ndim > 1 and parameter.shape[1] % shards == 0 else 0)
 
+    wrap_forward(experts, _without_a_view)
     sharder.shard(experts, mesh, shard_placement_fn=placement)
+
+
+def _without_a_view(forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A change in place to a view would drop the hook that gathers the weights for the backward pass."""
+    return forward(*args, **kwargs).clone()
 
 
 def shard_model(

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.distributed.common.random_streams import RandomStreams, has_noise
 from hyper_parallel.distributed.common.wrapping import Forward, installed_forwards
-from hyper_parallel.distributed.weights.local_view import viewed_parameters
+from hyper_parallel.distributed.weights.local_view import readers_of, viewed_parameters
 from hyper_parallel.distributed.weights.parameters import shadowed
 
 
@@ -39,10 +39,11 @@ class CompiledLayers:
             return
         units = [part for part in layer.modules() if isinstance(part, FSDPModule) and part is not layer]
         ungathered = {part for unit in units for part in unit.modules()}
-        views = {module: view for module, view, _ in viewed_parameters(layer) if module not in ungathered}
+        views = {module: view for module, view, _ in viewed_parameters(layer)}
         self._held = ExitStack()
         for module, view in views.items():
-            self._held.enter_context(view.held(module))
+            if ungathered.isdisjoint([module, *readers_of(module)]):
+                self._held.enter_context(view.held(module))
         for module, forward in installed_forwards(layer).items():
             if module is not layer:
                 self._held.enter_context(shadowed(module, {"forward": _as_a_function(forward)}))

@@ -74,6 +74,7 @@ class LocalView:
         Without `first`, they show after the hooks that are there, such as one that gathers them.
         """
         vars(module)[_ATTRIBUTE], self._readers = self, readers
+        self._is_first = first
         self._shown_at: int | None = None
         self._hooks = [
             hook
@@ -96,7 +97,7 @@ class LocalView:
             yield
         finally:
             self._hide(module)
-            self.attach(module, self._readers)
+            self.attach(module, self._readers, first=self._is_first)
 
     @contextmanager
     def _shown_again(self, module: nn.Module, depth: int, _: Any) -> Iterator[None]:
