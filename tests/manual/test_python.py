@@ -25,6 +25,7 @@ PYTHON_BLOCKS = {
     "generation": 2,
     "layouts": 3,
     "ports": 4,
+    "precision": 4,
     "lora": 4,
 }
 
