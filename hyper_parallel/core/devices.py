@@ -11,7 +11,7 @@ def start_rank(device_type: str | None) -> str:
     """Sets this rank's device, and starts the default process group if there is none. Returns the type."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     backends = _running_backends()
-    device_type = choose_device_type(device_type, accelerator and accelerator.type, backends)
+    device_type = choose_device_type(device_type, accelerator.type if accelerator else None, backends)
     if device_type != "cpu":
         # `DeviceMesh` leaves every rank on the first device once anything has touched the accelerator.
         bound = getattr(dist.group.WORLD, "bound_device_id", None)

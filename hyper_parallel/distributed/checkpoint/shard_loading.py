@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.utils.quantization_config import Mxfp4Config
 
 from hyper_parallel.core.cuts import chunk_ranges
 from hyper_parallel.distributed.checkpoint.initialising import Drawn
@@ -103,7 +104,7 @@ class Pretrained:
             for each in (self._config, self._config.get_text_config(decoder=True)):
                 vars(each).pop("quantization_config", None)
         elif method == "mxfp4":
-            self._options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
+            self._options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         elif settings and not options.get("quantization_config"):  # which may ask to dequantize
             raise refusal_of(method)
         elif not settings:

@@ -82,7 +82,11 @@ class LazyMask(Mask):
     @cached_property
     def is_needless(self) -> bool:  # type: ignore[override]
         """transformers decides that before it builds the mask, which here has no rows and costs nothing."""
-        empty = {"batch_size": 0, "mask_function": lambda row, *_: row >= 0, "use_vmap": False}
+        empty: dict[str, Any] = {
+            "batch_size": 0,
+            "mask_function": lambda row, *_: row >= 0,
+            "use_vmap": False,
+        }
         return sdpa_mask(**self._description | empty) is None
 
     def of_new(self, queries: range, keys: range, dtype: torch.dtype) -> Tensor:

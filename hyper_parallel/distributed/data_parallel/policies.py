@@ -42,7 +42,7 @@ class Sharder:
                 continue
             if isinstance(weight, DTensor):
                 local = shard_of(weight).to(device, dtype)
-                like = torch.empty_like(weight, dtype=dtype, device="meta")
+                like: Any = torch.empty_like(weight, dtype=dtype, device="meta")
                 moved = nn.Parameter(with_shard(like, local, weight.placements), weight.requires_grad)
                 vars(moved).update(vars(weight))
                 torch.utils.swap_tensors(weight, moved)  # the object stays, since ties refer to it
