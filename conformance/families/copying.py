@@ -3,9 +3,11 @@
 import io
 import pickle
 import types
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 # What `deepcopy` shares too.
 _SHARED = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -24,10 +26,14 @@ class Copier:
                 aside[id(value)] = value
                 return id(value)
 
-        Writer(structure := io.BytesIO()).dump(model)
+        # torch refuses to pickle a module with a parametrization, such as a weight norm.
+        self._unpickled = model if any(map(is_parametrized, model.modules())) else None
+        Writer(structure := io.BytesIO()).dump(None if self._unpickled else model)
         self._structure, self._aside = structure.getvalue(), aside
 
     def copy(self) -> nn.Module:
+        if self._unpickled:
+            return deepcopy(self._unpickled)
         own = {key: _copied(each) if isinstance(each, Tensor) else each for key, each in self._aside.items()}
 
         class Reader(pickle.Unpickler):

@@ -11,6 +11,8 @@ from conformance.families.heads import Head
 from conformance.families.reference import reference_config
 from conformance.families.subject import Subject
 
+_USUAL_INPUTS = ("input_ids", "pixel_values", "input_values")
+
 
 def is_encoder_decoder(subject: Subject) -> bool:
     """The causal head of such a type is its decoder alone, though the config doesn't say so."""
@@ -26,7 +28,10 @@ def is_decoder_only(subject: Subject) -> bool:
 
 
 def main_input(subject: Subject) -> str:
-    return _model_class(subject).main_input_name
+    name = _model_class(subject).main_input_name
+    if name == "inputs":  # of any kind, so the model takes it by the usual name too
+        return next((usual for usual in _USUAL_INPUTS if takes(subject, usual)), name)
+    return name
 
 
 def takes(subject: Subject, argument: str, method: str = "forward") -> bool:

@@ -42,7 +42,10 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Unlike `model.to`, leaves rotary tables as transformers makes them."""
-    for weight in weights_of(model).values():
+    weights = list(weights_of(model).values())
+    if weights and weights[0].dtype == torch.float64:  # a table of positions may be made in the model's dtype
+        weights += [buffer for buffer in model.buffers() if buffer.dtype == torch.float64]
+    for weight in weights:
         weight.data = weight.data.to(dtype)
     return model
 

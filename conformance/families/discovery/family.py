@@ -1,6 +1,7 @@
 """Puts a family together: a base config that works, and the proposed variants that change it."""
 
 import contextlib
+import itertools
 import json
 import logging
 import warnings
@@ -17,8 +18,9 @@ from conformance.families.discovery.config_fields import Values, nested_configs
 from conformance.families.discovery.hard_variants import hard_variants
 from conformance.families.discovery.images import image_inputs, small_tower, takes_pixels
 from conformance.families.discovery.model_types import discoverable_families
-from conformance.families.discovery.probing import Probe, Unusable, run_forward, uses_images
+from conformance.families.discovery.probing import Probe, Unsuited, Unusable, run_forward, uses_images
 from conformance.families.discovery.proposals import Proposal
+from conformance.families.discovery.repairs import repaired
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.discovery.switches import switches
 from conformance.families.heads import Head
@@ -46,7 +48,8 @@ def discover_family(name: str, fields: Fields | None = None) -> Family:
 def _base(name: str, fields: Fields | None) -> tuple[Subject, Probe]:
     named = discoverable_families()[name]
     subject, probe = _working_base(Family(named.name, head=named.head), fields)
-    if takes_pixels(probe.model) and (seeing := with_images(subject, shrinks=fields is None)):
+    shrinks = fields is None and named.head is not Head.IMAGE_TEXT  # whose tower is small already
+    if takes_pixels(probe.model) and (seeing := with_images(subject, shrinks)):
         return seeing
     return subject, probe
 
@@ -58,12 +61,18 @@ def _working_base(blank: Family, fields: Fields | None) -> tuple[Subject, Probe]
     except Exception as error:
         raise Skip(f"{blank.name} has no default config to shrink: {describe(error)}") from error
     errors = []
-    for candidate in candidates:
+    for candidate in itertools.chain(candidates, _repaired(blank) if fields is None else ()):
         try:
             return working_probe(Subject(replace(blank, fields=candidate)))
+        except ImportError as error:  # no other config would help
+            raise Skip(f"{blank.name} needs a package that is not installed: {describe(error)}") from error
+        except Unsuited as error:
+            raise Skip(f"{blank.name} can't be judged: {error}") from error
         except Exception as error:
             errors.append(error)
-    raise Skip(f"no small config of {blank.name} works: {describe(errors[-1])}") from errors[-1]
+    # Of the repairs, the first ones are meant to work, and the later ones are guesses.
+    reason = errors[: 2 * len(candidates)][-1]
+    raise Skip(f"no small config of {blank.name} works: {describe(reason)}") from reason
 
 
 def working_probe(subject: Subject) -> tuple[Subject, Probe]:
@@ -110,6 +119,12 @@ def _shrunk(blank: Family) -> list[Fields]:
     if blank.head is not Head.CAUSAL_LM:
         return [as_fields(values) for values in other_heads.candidates(default, blank.head)]
     return [as_fields(shrink(default, keep_text_tokens)) for keep_text_tokens in (False, True)]
+
+
+def _repaired(blank: Family) -> Iterator[Fields]:
+    if blank.head is not Head.CAUSAL_LM:
+        default = transformers.CONFIG_MAPPING[blank.model_type]()
+        yield from map(as_fields, repaired(default, list(other_heads.candidates(default, blank.head))))
 
 
 def _odd_lengths(subject: Subject) -> Iterator[Variant]:

@@ -86,7 +86,7 @@ def _has_rotary_sections(default: Any, head: Head) -> bool:
 def _shrunk(default: Any, keep_text_tokens: bool) -> Values:
     values = shrink(default, keep_text_tokens)
     values.pop("is_decoder", None)  # which would make an encoder causal
-    for prefix, config in _parts(default):
+    for prefix, config in parts(default):
         for name, value in declared_defaults(config).items():
             if (small := _small(name, value)) is not None:
                 values[prefix + name] = small
@@ -96,7 +96,11 @@ def _shrunk(default: Any, keep_text_tokens: bool) -> Values:
 def _small(name: str, default: Any) -> Any:
     if isinstance(default, float):
         return 0.0 if re.fullmatch(_SKIPPED_BLOCKS, name) else None
+    if name == "apply_spec_augment" and default:
+        return False
     if isinstance(default, list | tuple):
+        if re.fullmatch(_SKIPPED_BLOCKS, name):
+            return [0.0] * len(default)
         if name in _TOWER_LAYERS:
             return _TOWER_LAYERS[name]
         rule = next((rule for pattern, rule in _BY_STAGE.items() if re.fullmatch(pattern, name)), None)
@@ -109,13 +113,13 @@ def _everywhere(default: Any, values: Values) -> Values:
     """In each part of the config that declares them."""
     return {
         prefix + name: value
-        for prefix, config in _parts(default)
+        for prefix, config in parts(default)
         for name, value in values.items()
         if name in declared_defaults(config)
     }
 
 
-def _parts(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def parts(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     yield prefix, config
     for name, nested in nested_configs(config).items():
-        yield from _parts(nested, f"{prefix}{name}.")
+        yield from parts(nested, f"{prefix}{name}.")

@@ -1,5 +1,6 @@
 """Runs the unmodified model of a config once, to see what it is and whether it works."""
 
+import inspect
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,10 @@ _VISIBLE_CHANGE = 1e-4
 
 class Unusable(Exception):
     """The config is invalid or too large, or its model doesn't give finite results."""
+
+
+class Unsuited(Unusable):
+    """The model doesn't take its head's batches, whatever its config."""
 
 
 @dataclass
@@ -63,6 +68,12 @@ def run_forward(subject: Subject) -> Probe:
     if not is_decoder_only(subject):
         return _run_with_an_encoder(subject, model)
     inputs = prompts = _text(subject, model)
+    arguments = inspect.signature(model.forward).parameters.values()
+    needed = [
+        each.name for each in arguments if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+    ]
+    if others := [name for name in needed if name not in inputs]:
+        raise Unsuited(f"each call needs {' and '.join(others)}, but some of the batches are text alone")
     if images := subject.family.images:
         inputs = make_batch(subject, "mixed images", 0).inputs
         if images.in_prompts:  # random weights may emit any token, and the placeholder is the hardest

@@ -74,5 +74,37 @@ SPECIAL_CASES: dict[str, Values] = {
         "depthwise_separable_out_channel": 64,
         "nemo_conv_channels": 16,
     },
+    "speecht5": {"conv_dim": [24] * 7},
     "zaya": {"num_experts_per_tok": 1},
+}
+
+# The same for `repairs`, which only the other heads use.
+REPAIRS: dict[str, Values] = {
+    # The default config leaves out what a checkpoint's has.
+    "chameleon": {"vocabulary_map": {"<image>": 5}},
+    "emu3": {"vocabulary_map": {"<image>": 5, "<|extra_200|>": 6}},
+    "esm": {"vocab_size": 96, "pad_token_id": 1, "mask_token_id": 2},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "granite4_vision": {
+        "downsample_rate": "1/2",
+        "deepstack_layer_map": [[-1, 0]],
+        "image_grid_pinpoints": [[12, 24], [24, 12]],
+    },
+    "moonshine_streaming": {"num_key_value_heads": 8, "encoder_config.num_key_value_heads": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 11},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 11},
+    "step3p5": {"sliding_window": 5},
+    "xmod": {"default_language": "en_XX"},
+    # Sizes that must agree with others.
+    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
+    "fun_asr_nano": {"adaptor_config.intermediate_size": 16},
+    "apertus1p5": {
+        "image_token_offset": 64,
+        "vision_config.codebook_size": 16,
+        "audio_token_offset": 80,
+        "audio_config.codebook_size": 16,
+    },
+    "textnet": {"stem_out_channels": 16},
+    "mobilebert": {"embedding_size": 32},
+    "neomme": {"head_dim": 16},
 }
