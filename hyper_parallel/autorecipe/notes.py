@@ -51,7 +51,8 @@ def tensor_notes(draft: Draft, reasons: Mapping[str, str], axis: str, ranks: int
                 found[for_every_layer(name), "is split by columns, with an all-gather of its own", why] = 0
         elif twin not in split:
             part = name if skipped is None else skipped
-            why = why or ("no style fits it" if skipped is None else _SKIPPED)
+            was_traced = skipped is None or any(is_within(each, skipped) for each in draft.split)
+            why = why or ("no style fits it" if was_traced else _SKIPPED)
             key = (for_every_layer(part), f"stays whole under {axis}", why)
             found[key] = found.get(key, 0) + sum(each.numel() * each.itemsize for each in matrices)
     least = WORTH_SPLITTING * sum(each.numel() * each.itemsize for each in seen)

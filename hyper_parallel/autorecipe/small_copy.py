@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.autorecipe.small_config import Shrinking, factors
+from hyper_parallel.autorecipe.small_signals import signal_for
 from hyper_parallel.autorecipe.structure import Structure
 from hyper_parallel.distributed.common.input_checks import IGNORED
 from hyper_parallel.distributed.tensor_parallel.linears import input_width, is_linear
@@ -150,13 +151,8 @@ def _inputs(model: Any) -> dict[str, Any]:
     inputs: dict[str, Any] = {"return_dict": True} | (
         {"use_cache": False} if "use_cache" in takes or "cache" in takes else {}
     )
-    if model.main_input_name == "pixel_values" and "input_ids" not in takes:
-        size = config.image_size
-        inputs["pixel_values"] = torch.randn(
-            ROWS, config.num_channels, *((size, size) if isinstance(size, int) else size)
-        )
-    elif model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
-        inputs["input_features"] = torch.randn(ROWS, config.num_mel_bins, 2 * config.max_source_positions)
+    if signal := signal_for(model, takes, ROWS):
+        inputs |= signal
     else:
         inputs["input_ids"] = _ordinary_tokens(config)
         inputs["attention_mask"] = mask = torch.ones(ROWS, LENGTH, dtype=torch.long)

@@ -41,7 +41,7 @@ def takes_images(model: Any) -> bool:
 
 def with_images(small: SmallCopy, real_config: Any) -> CopyWithImages:
     """Raises Unproved."""
-    reason = "its config gives no size for an image"
+    reason = ""
     try:
         model = _with_few_patches(small.model, real_config)
         candidates = list(_images(model))
@@ -58,7 +58,7 @@ def with_images(small: SmallCopy, real_config: Any) -> CopyWithImages:
                     raise Unproved("its output doesn't follow the pixels")
             return seeing
         except Exception as error:  # a wrong guess fails in any way
-            reason = describe(error)
+            reason = reason or describe(error)
     raise Unproved(f"no small copy of it runs with images ({reason})")
 
 
@@ -71,6 +71,8 @@ def _with_few_patches(model: Any, real: Any) -> Any:
         for name, value in list(vars(owner).items()):
             if name == "image_size":
                 setattr(owner, name, [side, side] if isinstance(value, list | tuple) else side)
+            elif name == "window_size" and hasattr(owner, "spatial_merge_size"):  # in pixels
+                setattr(owner, name, _side(tower.patch_size) * owner.spatial_merge_size)
             elif name == "image_grid_pinpoints":
                 setattr(owner, name, [[side, side]])
             elif name.endswith("tokens_per_image"):
@@ -98,6 +100,14 @@ def _images(model: Any) -> Iterator[dict[str, Tensor]]:
         values = channels * getattr(tower, "temporal_patch_size", 1) * patch**2
         grids = torch.tensor([[1, _PATCHES_A_SIDE, _PATCHES_A_SIDE]] * IMAGES)
         yield {"pixel_values": torch.randn(IMAGES * _PATCHES_A_SIDE**2, values), "image_grid_thw": grids}
+        return
+    if "image_position_ids" in takes:  # a row of patches for each image, with each one's place
+        across = torch.arange(2 * getattr(tower, "pooling_kernel_size", 1))
+        places = torch.cartesian_prod(across, across).repeat(IMAGES, 1, 1)
+        yield {
+            "pixel_values": torch.rand(*places.shape[:2], channels * patch**2),
+            "image_position_ids": places,
+        }
         return
     sizes = {"image_sizes": torch.full((IMAGES, 2), side)}
     for tiles in ((), (1,), (2,)):  # two are an overview and a tile

@@ -67,7 +67,10 @@ def trace(copy: SmallCopy) -> Trace:
             recorder.is_first_call = False
             recorder.trace.used.clear()
             with torch.no_grad():  # training may take other paths
+                buffers = [(each, each.clone()) for each in copy.model.buffers()]
                 copy.model.train()(**copy.fewest_inputs())
+                for buffer, before in buffers:  # a batch norm's variance of three rows would magnify rounding
+                    buffer.copy_(before)
             copy.model.eval()
             with suppress(Exception):  # then generation is no part of the proof either
                 generated_logits(copy.model, copy)

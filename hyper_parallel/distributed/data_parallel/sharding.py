@@ -101,7 +101,8 @@ def shard_units(
             (skipped := SkippedModules(owners, mesh)).attach(unit)
             if unit is model:
                 with suppress(NotImplementedError):  # it embeds no tokens
-                    skipped.join_backward_at(model.get_input_embeddings())
+                    if isinstance(embedding := model.get_input_embeddings(), nn.Module):
+                        skipped.join_backward_at(embedding)
         for part in (*apart, unit):
             sharder.shard(part, mesh, ignored_params=ignored)
         keep_recording_outputs(unit)

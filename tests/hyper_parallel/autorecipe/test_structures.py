@@ -241,6 +241,7 @@ SPEECH |= {
     "max_target_positions": 16,
     "decoder_start_token_id": 3,
 }
+WAVES = {"encoder_num_hidden_layers": 2, "encoder_num_attention_heads": 6, "intermediate_size": 400}
 PICTURES = {"image_size": 4, "patch_size": 2, "intermediate_size": 40}
 
 
@@ -249,6 +250,7 @@ PICTURES = {"image_size": 4, "patch_size": 2, "intermediate_size": 40}
     [
         ("whisper", "SpeechSeq2Seq", SPEECH, "input_features", (2, 4, 12), [[5, 6, 7], [8, 9, -100]]),
         ("vit", "ImageClassification", PICTURES, "pixel_values", (2, 3, 4, 4), [0, 1]),
+        ("moonshine", "SpeechSeq2Seq", WAVES, "input_values", (2, 1500), [[5, 6, 7], [8, 9, -100]]),
     ],
 )
 def test_a_model_without_input_ids_is_split(ranks, model_type, auto, fields, name, shape, labels):

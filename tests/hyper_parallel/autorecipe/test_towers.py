@@ -181,3 +181,24 @@ def test_a_tower_that_no_small_image_reaches_stays_whole_with_the_reason():
     (note,) = (str(each) for each in inferred.notes if each.part == "model.vision_tower")
     assert "stays whole under tp" in note
     assert "no small copy of it runs with images" in note
+
+
+def with_a_grid():
+    tower = {"depth": 2, "hidden_size": 16, "num_heads": 2, "intermediate_size": 24, "out_hidden_size": 48}
+    rotary = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = TEXT | {"rope_parameters": rotary, "eos_token_id": 2}
+    return transformers.Glm4vConfig(vision_config=tower | {"patch_size": 2}, text_config=text)
+
+
+def with_positions():
+    tower = TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+    text = TEXT | {"global_head_dim": 8, "vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
+    return transformers.Gemma4Config(vision_config=tower, text_config=text)
+
+
+@pytest.mark.parametrize("config", [with_a_grid, with_positions])
+def test_a_tower_that_takes_patches_is_split_by_heads_and_units(config):
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(config())
+    entries = infer_recipe(model, {"tp": 2}).recipe.plan_overrides
+    assert {"sliced", "mlp"} <= {entry.style for entry in entries if entry.match.startswith("model.vis")}
