@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.common.agreement import Claim, agree
-from hyper_parallel.distributed.common.state import state_of, without_peft
+from hyper_parallel.distributed.common.state import compute_device, state_of, without_peft
 from hyper_parallel.distributed.common.topology import DATA_AXES, MODEL_AXES
 from hyper_parallel.distributed.split_model.decoding_mode import decoding
 from hyper_parallel.distributed.split_model.sampling_rng import shared_random_state
@@ -106,7 +106,7 @@ def _agreed_call(
         check_input_ids(model, input_ids)
         config, inputs = request.config(input_ids.shape[1]), request.model_inputs
         # Tokens are drawn on the model's device, since that is the generator which the ranks share.
-        prompts = input_ids.to(next(model.parameters()).device, torch.long, copy=True)
+        prompts = input_ids.to(compute_device(model), torch.long, copy=True)
         mask = prompt_mask(model, prompts, attention_mask, config, is_prefix)
         stepper = Stepper(model, prompts, mask, inputs, config, start_of(model, mask, config))
         steering = repr([getattr(config, name) for name in _STEERING]).encode()

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from hyper_parallel.distributed.common.state import compute_device
 from hyper_parallel.infer.config import GenerationConfig
 from hyper_parallel.infer.model_defaults import converted, not_honoured, with_the_models_ids
 
@@ -41,7 +42,7 @@ class Request:
 
     def run_in_transformers(self, input_ids: Tensor, attention_mask: Tensor | None, streamer: Any) -> Any:
         call = {"attention_mask": attention_mask, **self._keywords}
-        device = next(self._model.parameters()).device
+        device = compute_device(self._model)
         call = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in call.items()}
         for name, kind in zip(
             _CALLBACKS, (transformers.LogitsProcessorList, transformers.StoppingCriteriaList), strict=True

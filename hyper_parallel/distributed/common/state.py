@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from hyper_parallel.distributed.common.topology import Topology
@@ -39,3 +40,9 @@ def without_peft(model: Any) -> Any:
     """The split model in a `PeftModel`, which has the adapters. Anything else stays as it is."""
     is_wrapper = hasattr(type(model), "get_base_model") and state_of(model)
     return model.get_base_model() if is_wrapper else model
+
+
+def compute_device(model: nn.Module) -> torch.device:
+    """Under offload that is not where the weights rest."""
+    state = state_of(model)
+    return state.topology.device if state else next(model.parameters()).device

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel import clip_grad_norm_, from_pretrained, parallelize, train_step
+from hyper_parallel import clip_grad_norm_, from_pretrained, generate, parallelize, train_step
 from hyper_parallel.distributed.data_parallel import policies
 from hyper_parallel.distributed.weights.parameters import local_part
 from tests.models import assert_close, assert_same_gradients, beside, labelled, mesh_of, small_model
@@ -180,6 +180,8 @@ def offloaded_step(mesh):
     assert all(isinstance(weight, DTensor) for weight in model.parameters())
     options = {"input_ids": batch["input_ids"], "max_new_tokens": 2}
     assert model.eval().generate(**options).equal(reference.eval().generate(**options))
+    assert generate(model, **options).equal(reference.generate(**options))
+    assert_close(*(each.get_input_embeddings()(batch["input_ids"]) for each in (model, reference)))
     with pytest.raises(RuntimeError, match="call the model"):
         model.model(batch["input_ids"])
     next(model.parameters()).register_hook(lambda gradient: gradient * 0)
