@@ -4,12 +4,15 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 import hyper_parallel
@@ -33,13 +36,14 @@ def start() -> DeviceMesh:
     return hyper_parallel.build_mesh(f"tp={dist.get_world_size()}")
 
 
-def with_transformers(model: Any) -> Any:
+def with_transformers(model: Any, **sizes: int) -> Any:
+    """`sizes` are those of a DistributedConfig. Without any, tp has all ranks."""
     with tempfile.TemporaryDirectory() as own:
         folder = [own]
         dist.broadcast_object_list(folder)
         model.save_pretrained(folder[0])
         dist.barrier()
-        config = DistributedConfig(tp_size=dist.get_world_size())
+        config = DistributedConfig(**sizes or {"tp_size": dist.get_world_size()})
         loaded = type(model).from_pretrained(folder[0], distributed_config=config)
         dist.barrier()
     return loaded
@@ -56,6 +60,18 @@ def compare(
     for name, median in medians.items():
         low, middle, high = statistics.quantiles(each[peer] / each[name] for each in times)
         show(f"{name:28}{median:6.1f}  {middle:.2f} ({low:.2f} to {high:.2f})")
+
+
+def peak_mebibytes(model: nn.Module, run: Callable[[], object]) -> float:
+    """The most that a rank's tensors take: the model's weights, and what `run` allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes.sort(key=lambda each: each.start_ns())
+    held = sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in model.parameters())
+    peak = torch.tensor(max(accumulate((each.nbytes() for each in changes), initial=held)))
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return peak.item() / 2**20
 
 
 def show(text: str) -> None:

@@ -56,12 +56,12 @@ class Dispatch:
         by_token = blocks.view(self.expert_count, -1, blocks.shape[-1]).transpose(0, 1)
         return self._send_own_part(send, by_token).transpose(0, 1).flatten(0, 1)
 
-    def _run_sorted(self, experts: nn.Module, forward: Forward, rows: Tensor, counts: list[int], /) -> Tensor:
+    def _run_sorted(self, experts: Any, forward: Forward, rows: Tensor, counts: list[int], /) -> Tensor:
         """For one linear of all experts, whose output has another width than its input."""
 
         def compute(arrived: Tensor, choices: Tensor) -> Tensor:
             if not self._own_count:
-                return _no_rows(experts, arrived, experts.weight.shape[1])  # type: ignore[index]
+                return _no_rows(experts, arrived, experts.weight.shape[1])
             order = choices.argsort(stable=True)
             with changed(experts, "num_experts", self._own_count):
                 output = forward(arrived[order], choices.bincount(minlength=self._own_count).tolist())
