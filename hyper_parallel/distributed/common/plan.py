@@ -123,6 +123,16 @@ class SplitPlan:
         """Refuses a model of another structure, so a step that needs it asks first in `check`."""
         return anatomy_of(self.model, self.towers)
 
+    @property
+    def whole_scalars(self) -> set[tuple[nn.Module, str]]:
+        """`fully_shard` takes no parameter without dimensions. These stay plain, like those added later."""
+        return {
+            (owner, name)
+            for owner in (self.model.modules() if self.data_mesh else ())
+            for name, weight in owner.named_parameters(recurse=False)
+            if not weight.ndim and (owner, name) not in self.uses
+        }
+
     @cached_property
     def bodies(self) -> list[nn.Module]:
         """The base model and the decoder, where they are not the model itself."""

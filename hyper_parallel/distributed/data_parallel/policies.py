@@ -28,6 +28,8 @@ class Sharder:
         if self.offloads:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self._device.type != "cpu")
         self.place(unit)
+        scalars = {weight for weight in unit.parameters() if not (weight.ndim or isinstance(weight, DTensor))}
+        options["ignored_params"] = scalars.union(options.get("ignored_params", ()))
         # The root too, or after a call without a backward pass its parameters would be other objects.
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, **options)
 

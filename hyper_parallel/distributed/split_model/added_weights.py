@@ -36,7 +36,7 @@ class AddedWeights:
     def __init__(self, plan: SplitPlan) -> None:
         model, self._topology = plan.model, plan.topology
         self._model, self._modules = model, dict(model.named_modules())
-        self._places = {(owner, name) for _, owner, name, _ in _parameters(model)}
+        self._places = {(owner, name) for _, owner, name, _ in _parameters(model)} - plan.whole_scalars
         self._replicas = [axis for axis in (*_AVERAGED, "tp") if self._topology.size(axis) > 1]
         self._stage = plan.state.get(Stage)
         cut = [plan.anatomy.layers, *plan.anatomy.after] if plan.sp else []

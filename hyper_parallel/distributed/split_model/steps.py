@@ -51,7 +51,9 @@ class DistributeWeights(Step):
     """Cuts each parameter as the axes have planned. `DataParallel` moves it to the rank's device."""
 
     def apply(self, plan: SplitPlan) -> None:
-        distribute_state(plan.model, plan.tp_mesh, plan.uses, plan.topology.device, plan.readers)
+        distribute_state(
+            plan.model, plan.tp_mesh, plan.uses, plan.topology.device, plan.readers, plan.whole_scalars
+        )
 
 
 class SeedRandomStreams(Step):

@@ -1,6 +1,6 @@
 """Turns a model's parameters into DTensors, as their uses say."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,8 +62,9 @@ def distribute_state(
     uses: Uses,
     device: torch.device,
     readers: Mapping[nn.Module, list[nn.Module]],
+    plain: Collection[tuple[nn.Module, str]] = (),
 ) -> None:
-    """Keeps each rank's part of every parameter, and ties. Without a mesh, a parameter stays plain.
+    """Keeps each rank's part of every parameter, and ties. Those `plain`, or without a mesh, stay plain.
 
     Buffers go to `device`. The parts stay where they are, since `fully_shard` may cut them further.
     """
@@ -74,7 +75,8 @@ def distribute_state(
         use = uses.get((module, name), WHOLE)
         if original not in distributed:
             whole = module.get_parameter(name)
-            part = _own_part(use.at_rest(whole.detach()), use.mesh or mesh, use.placement)
+            over = None if (module, name) in plain else use.mesh or mesh
+            part = _own_part(use.at_rest(whole.detach()), over, use.placement)
             distributed[original] = nn.Parameter(part, requires_grad=whole.requires_grad)
         setattr(module, name, distributed[original])
     # transformers hands a 1-D convolution's weights to a kernel, and never calls the module.

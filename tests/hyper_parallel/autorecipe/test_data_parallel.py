@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from conformance.families.weights import randomise
-from hyper_parallel import train_step
+from hyper_parallel import load_checkpoint, save_checkpoint, train_step
 from tests.hyper_parallel.autorecipe.tiny import SIZES, assert_near, assert_near_gradients, built, rows, tiny
 from tests.models import beside
 
@@ -48,6 +48,32 @@ def one_rank_skips_the_tower(mesh, frozen):
 @pytest.mark.parametrize(("mesh", "frozen"), [("dp=2", False), ("fsdp=2", False), ("fsdp=2", True)])
 def test_one_rank_skips_the_tower(ranks, mesh, frozen):
     ranks(2).run(one_rank_skips_the_tower, mesh, frozen)
+
+
+class WithATemperature(transformers.GPT2LMHeadModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+        self.lm_head.register_forward_pre_hook(self._scale)
+
+    def _scale(self, head, args):
+        return args[0] * self.temperature
+
+
+def a_scalar_is_trained_and_saved(mesh, folder):
+    torch.manual_seed(0)
+    model, reference = beside(WithATemperature(tiny("gpt2").config).eval(), mesh)
+    batches = [rows(seed=seed) for seed in (0, 1) for _ in range(dist.get_world_size() // 2)]
+    backward_of_each(model, reference, batches)
+    save_checkpoint(folder, model)
+    nn.init.zeros_(model.temperature)
+    load_checkpoint(folder, model)
+    backward_of_each(model, reference, batches)
+
+
+@pytest.mark.parametrize(("mesh", "size"), [("fsdp=2", 2), ("dp=2,tp=2", 4)])
+def test_a_scalar_is_trained_and_saved(ranks, mesh, size, tmp_path):
+    ranks(size).run(a_scalar_is_trained_and_saved, mesh, tmp_path)
 
 
 def the_ranks_drop_other_layers():
