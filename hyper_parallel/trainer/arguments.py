@@ -22,7 +22,6 @@ _MUST_BE_OFF = {
     "debug": "it reads weights and activations of which a rank has only a part",
     "enable_jit_checkpoint": "all ranks must save together, and a signal reaches them at different times",
     "save_on_each_node": "all ranks write one checkpoint, into a folder that they share",
-    "torch_compile": "compile the model or its layers yourself, after parallelize",
     "use_liger_kernel": "its kernels would replace the modules that hold the collectives",
     "activation_offloading": "TRL can't tell a split weight from an activation",
 }

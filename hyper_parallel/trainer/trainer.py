@@ -13,6 +13,7 @@ from hyper_parallel.distributed.checkpoint.rank_errors import from_all_ranks
 from hyper_parallel.distributed.common.state import without_peft
 from hyper_parallel.distributed.common.topology import DATA_AXES
 from hyper_parallel.distributed.common.wrapping import changed
+from hyper_parallel.distributed.split_model.compiled_layers import layers_of
 from hyper_parallel.distributed.split_model.optimizer_guards import note_stage
 from hyper_parallel.distributed.training.clipping import clip_grad_norm_
 from hyper_parallel.distributed.training.train_step import warn_of_narrow_weights
@@ -29,6 +30,8 @@ class Trainer(Stepping, Saving):
     Every rank makes one, and calls the same methods. `per_device_train_batch_size` is the rows of one
     data-parallel replica, and a run equals that of one process with the rows of all replicas as its batch.
     """
+
+    _compiled: nn.Module | None = None
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]  # its signature
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
@@ -72,6 +75,14 @@ class Trainer(Stepping, Saving):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`parallelize` has placed it."""
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        """Layers are compiled in place, since a pipeline's schedule would bypass a compiled wrapper."""
+        if self.args.torch_compile and self._compiled is not model:
+            for layer in layers_of(model):
+                layer.compile(backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode)
+            self._compiled = model
+        return model
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         model = self.model if model is None else model

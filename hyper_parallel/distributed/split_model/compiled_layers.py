@@ -22,7 +22,7 @@ class CompiledLayers:
         self._held: ExitStack | None = None
 
     def attach(self, model: nn.Module) -> None:
-        for layer in _layers(model):
+        for layer in layers_of(model):
             layer.register_forward_pre_hook(self._before)  # after `fully_shard`'s, which gathers the weights
             layer.register_forward_hook(self._after, always_call=True)
 
@@ -66,10 +66,10 @@ def _as_a_function(wrapped: Forward) -> Forward:
     return forward
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost lists."""
     for child in module.children():
         if not isinstance(module, nn.ModuleList) or isinstance(child, nn.ModuleList):
-            yield from _layers(child)
+            yield from layers_of(child)
         elif any(child.children()):
             yield child

@@ -264,6 +264,25 @@ def test_mixed_precision(ranks, compare, tmp_path, mesh, flag, option):
             assert logs[2]["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.5)
 
 
+def compiled(mesh, folder):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    args = arguments(mesh, folder, max_steps=2, torch_compile_backend="eager" if mesh else None)
+    trainer = trainer_class(mesh)(placed(small_model().float(), mesh), args, collate, rows(16))
+    args.torch_compile_backend = backend  # which accelerate would not know
+    trainer.train()
+    assert bool(graphs) == bool(mesh)
+    return history(trainer)
+
+
+def test_compiled_layers(compare):
+    compare(compiled, "pp=2")
+
+
 def test_the_package_loads_neither_trainer():
     names = "{'trl', 'transformers.trainer', 'hyper_parallel.trainer'}"
     script = f"import sys; from hyper_parallel import *; assert not {names} & sys.modules.keys()"
