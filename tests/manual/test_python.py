@@ -17,8 +17,9 @@ from tests.running import ROOT
 # Counts of the blocks that this folder's tests run. A new block needs a test.
 PYTHON_BLOCKS = {
     **dict.fromkeys(["checkpoints", "codegen", "inventory", "layout-check", "layout-rules"], 1),
-    **dict.fromkeys(["parallelize", "recipes", "vision"], 1),
+    **dict.fromkeys(["recipes", "vision"], 1),
     "README": 2,
+    "parallelize": 2,
     "frameworks": 2,
     "trainer": 2,
     "training": 3,
@@ -61,8 +62,8 @@ def test_readme(ranks):
 
 
 def split_both_ways(folder):
-    given = small_model()
-    loaded = run_python("parallelize", hyper_parallel=hyper_parallel, model=given, path_or_id=folder)["model"]
+    names = run_python("parallelize", path_or_id=folder)
+    loaded, given = names["model"], run_python("parallelize", 1, **names)["model"]
     assert loaded.lm_head.weight.placements == given.lm_head.weight.placements == (Shard(0),)
     assert loaded.lm_head.weight.to_local().equal(given.lm_head.weight.to_local().bfloat16())
 
@@ -105,15 +106,14 @@ def test_vision(eight_ranks, tmp_path):
 
 
 def resumed_step(folder, cwd):
-    names = {"torch": torch, "hyper_parallel": hyper_parallel, "path_or_id": folder, "mesh": mesh_of("tp=2")}
     with contextlib.chdir(cwd):
-        return run_python("checkpoints", **names)["step"]
+        return run_python("checkpoints", path_or_id=folder)["step"]
 
 
 def test_checkpoints(ranks, folder, tmp_path):
     assert ranks(2).run(resumed_step, folder, tmp_path) == [100, 100]
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert tuned.lm_head.weight.equal(small_model().lm_head.weight.bfloat16())
+    assert tuned.lm_head.weight.equal(small_model().lm_head.weight)
 
 
 def test_generation():
