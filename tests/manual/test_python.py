@@ -139,7 +139,7 @@ def test_inventory(ranks):
 
 
 def test_layout():
-    rows = run_python("layouts")["rows"]
+    rows = run_python("layouts", 1)["rows"]
     assert rows.with_partial("tp", "sum").to_placements() == (Shard(0), Partial("sum"))
 
 
@@ -153,12 +153,12 @@ def refusal_under_strict_layouts():
     ]:
         names[name] = distribute_tensor(torch.randn(shape), mesh_of("tp=2"), [placement])
     with pytest.raises(ValueError, match="softmax") as caught:
-        run_python("layouts", 1, **names)
+        run_python("layouts", **names)
     return f"{caught.type.__name__}: {caught.value}"
 
 
 def test_strict_layouts(ranks):
-    assert ranks(2).run(refusal_under_strict_layouts) == [promised_error("layouts", 1)] * 2
+    assert ranks(2).run(refusal_under_strict_layouts) == [promised_error("layouts", 0)] * 2
 
 
 def refusal_by_validation(cwd):
