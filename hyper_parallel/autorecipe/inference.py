@@ -19,7 +19,13 @@ from hyper_parallel.autorecipe.notes import Note, fsdp_notes, sequence_notes, te
 from hyper_parallel.autorecipe.proof import Prover, UnprovedStep
 from hyper_parallel.autorecipe.proposals import Proposal, Proposer, Split
 from hyper_parallel.autorecipe.small_config import drops_layers
-from hyper_parallel.autorecipe.small_copy import Unproved, describe, small_copy
+from hyper_parallel.autorecipe.small_copy import (
+    Unproved,
+    WritesWeights,
+    describe,
+    refusing_writes,
+    small_copy,
+)
 from hyper_parallel.autorecipe.structure import Structure, fingerprint
 from hyper_parallel.autorecipe.towers import with_towers
 from hyper_parallel.autorecipe.tracing import trace
@@ -85,7 +91,9 @@ def _infer(model: Any, sizes: Mapping[str, int], cp_ring: bool) -> Inferred:
     try:
         inference = _Inference(structure, sizes)
     except Unproved as reason:
-        for axis in (axis for axis in sizes if axis not in ("dp", "fsdp")):
+        for axis in (
+            axis for axis in sizes if axis not in ("dp", "fsdp") or isinstance(reason, WritesWeights)
+        ):
             raise _refusal(model, axis, reason) from None
         # With one unit, in which any weight may be skipped, these two need to know nothing of the model.
         draft = Draft(structure)
@@ -118,11 +126,12 @@ class _Inference:
 
     def __init__(self, structure: Structure, sizes: Mapping[str, int]) -> None:
         self._sizes, self._structure = sizes, structure
-        self._small = small = small_copy(structure, sizes.get("tp", 2))
-        try:
-            traced = trace(small)
-        except Exception as error:
-            raise Unproved(f"its small copy can't be traced ({describe(error)})") from None
+        self._small = small = small_copy(structure, sizes.get("tp", 2), "cp" in sizes)
+        with refusing_writes(small.model):
+            try:
+                traced = trace(small)
+            except Exception as error:
+                raise Unproved(f"its small copy can't be traced ({describe(error)})") from None
         loss, labelled = find_loss(small)
         self._prover = Prover(small, labelled)
         self._drops_layers = drops_layers(structure.model.config.to_dict())

@@ -2,23 +2,28 @@
 
 import copy
 import gc
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from hyper_parallel.autorecipe.simulated_ranks import on_simulated_ranks
+from hyper_parallel.autorecipe.small_config import NOISE
 from hyper_parallel.autorecipe.small_copy import SmallCopy, Unproved, describe
 from hyper_parallel.autorecipe.tracing import generated_logits
 from hyper_parallel.distributed.common.options import Options
 from hyper_parallel.distributed.common.plan import SplitPlan
 from hyper_parallel.distributed.common.topology import Topology
+from hyper_parallel.distributed.common.wrapping import changed
 from hyper_parallel.distributed.order import STEPS
 from hyper_parallel.distributed.training.train_step import train_step
 from hyper_parallel.recipes.apply import apply_recipe
@@ -45,7 +50,7 @@ class Prover:
 
     def __init__(self, small: SmallCopy, labelled: dict[str, Any] | None) -> None:
         self._small, self._labelled = small, labelled
-        self._generates = small.model.can_generate()
+        self._generates, self._trains = small.model.can_generate(), False
 
     def prove(self, recipe: Recipe, axis: str, size: int, options: Options) -> None:
         """Raises Unproved."""
@@ -94,7 +99,18 @@ class Prover:
                 generated_logits(model, self._small)
             except Exception:  # the model itself can't, so the split one need not
                 self._generates = False
+        self._trains = self._trains_without_noise()
         return self._results(model, lambda batch: _backward(model(**batch).loss))
+
+    def _trains_without_noise(self) -> bool:
+        """Training mode may add work, such as an auxiliary loss. Noise beyond dropout can't be compared."""
+        model, before = copy.deepcopy(self._small.model), _random_states()
+        try:
+            with _training_without_dropout(model):
+                model(**self._labelled or self._small.inputs)
+        except Exception:
+            return False
+        return _random_states() == before
 
     def _on_rank(self, recipe: Recipe, axis: str, size: int, options: Options) -> Results:
         model, mesh = (
@@ -110,21 +126,42 @@ class Prover:
 
     def _results(self, model: Any, step: Any) -> Results:
         small = self._small
-        with torch.set_grad_enabled(self._labelled is None):
-            output = small.at_real_tokens(model(**small.inputs))
-        results = {"the output": output.detach()}
-        if self._labelled is None:
-            (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(0))).sum().backward()
-        else:
-            results["the loss"] = step(self._labelled)
+        with torch.no_grad():
+            results = {"the output": small.at_real_tokens(model(**small.inputs))}
+        if self._generates:
+            results["the logits in generation"] = generated_logits(model, small)
+        with _training_without_dropout(model) if self._trains else nullcontext():
+            if self._labelled is None:
+                output = small.at_real_tokens(model(**small.inputs))
+                output.backward(
+                    torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+                )
+            else:
+                results["the loss"] = step(self._labelled)
         for name, weight in model.named_parameters(remove_duplicate=False):
             if (gradient := weight.grad) is not None:
                 results[_GRADIENT + name] = (
                     gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
                 )
-        if self._generates:
-            results["the logits in generation"] = generated_logits(model, small)
         return results
+
+
+@contextmanager
+def _training_without_dropout(model: nn.Module) -> Iterator[None]:
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    with ExitStack() as stack:
+        for owner in (*model.modules(), *configs):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                is_a_rate = NOISE.search(name) or (name == "p" and isinstance(owner, nn.Dropout))
+                if is_a_rate and isinstance(value, float):
+                    stack.enter_context(changed(owner, name, 0.0))
+        stack.callback(model.eval)
+        model.train()
+        yield
+
+
+def _random_states() -> tuple[bytes, str, Any]:
+    return torch.get_rng_state().numpy().tobytes(), repr(np.random.get_state()), random.getstate()
 
 
 def _step(model: Any, batch: dict[str, Any]) -> Tensor:

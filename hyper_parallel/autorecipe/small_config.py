@@ -1,7 +1,7 @@
 """A small config with the user's own switches and head counts.
 
 Widths shrink by one factor, so that whatever the model derives of several still fits. Fields are known by
-their names; one that is not stays as it is, which costs time but proves no less.
+their names; one that is not stays as it is.
 """
 
 import re
@@ -31,9 +31,9 @@ _AT_MOST = {
     r"sliding_window(_size)?|\w*window_size|\w*chunk_size|floor_scale|index_topk|indexer_budget": 4,
     r"original_max_position_embeddings|log_scaling_n_floor|rel_extent": 8,
 }
-_NOISE = re.compile(r"dropout|pdrop")
+NOISE = re.compile(r"dropout|pdrop")
 _LAYER_DROP = re.compile(r"layer_?drop")
-SMALL_VOCABULARY = 96
+SMALL_VOCABULARY, SHORT_SPAN = 96, 4
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Shrinking:
             if "suppress_tokens" in name:
                 return None
             return [self._value(name, each, factor, vocabulary) for each in value]
-        if isinstance(value, float) and value and _NOISE.search(name):
+        if isinstance(value, float) and value and NOISE.search(name):
             return 0.25  # only the proof's pass in training mode draws it
         if name == "output_router_logits":
             return False
@@ -124,6 +124,16 @@ def factors(values: Mapping[str, Any]) -> list[int]:
         and all(width % (2 * factor) == 0 for width in (*widths, *rotated))
         and all(width // factor >= 4 for width in widths)
     ] + [1]
+
+
+def possible_spans(values: Mapping[str, Any], length: int) -> list[str]:
+    """The fields that might count more tokens than `length`."""
+    known = f"{_HIDDEN}|{_HEADS}|{_HEAD_WIDTH}|{_DEPTH}|{_VOCABULARY}|\\w*(heads|experts|_id|_index)"
+    return [
+        name
+        for name, value in values.items()
+        if type(value) is int and value >= length and not re.fullmatch(known, name)
+    ]
 
 
 def drops_layers(values: Mapping[str, Any]) -> bool:

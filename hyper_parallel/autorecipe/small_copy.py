@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.autorecipe.small_config import Shrinking, factors
+from hyper_parallel.autorecipe.layer_paths import depths_with_every_path
+from hyper_parallel.autorecipe.small_config import SHORT_SPAN, Shrinking, factors, possible_spans
 from hyper_parallel.autorecipe.small_signals import signal_for
 from hyper_parallel.autorecipe.structure import Structure
 from hyper_parallel.distributed.common.input_checks import IGNORED
@@ -23,6 +25,10 @@ _SMALL_ALREADY, _MOST_WEIGHTS = 2**20, 2**26
 
 class Unproved(Exception):
     """Its message is the reason."""
+
+
+class WritesWeights(Unproved):
+    """No axis can take the model."""
 
 
 def describe(error: BaseException) -> str:
@@ -70,32 +76,84 @@ class SmallCopy:
         return {name: each for name, each in self.inputs.items() if name != _ENCODED}
 
 
-def small_copy(structure: Structure, ranks: int) -> SmallCopy:
+def small_copy(structure: Structure, ranks: int, cuts_tokens: bool = False) -> SmallCopy:
     """`ranks` is the size of tp. Draws from torch's generator."""
+    is_custom = not type(structure.model).__module__.startswith("transformers.")
     reason = ""
-    for shrinking, is_last in _shrinkings(structure, ranks):
+    for factor in _factors(structure.model):
+        copy, depths = None, structure.depths
         try:
-            with torch.device("meta"):
-                empty = _build(structure.model, shrinking)
-            if (
-                size := sum(each.numel() for each in (*empty.parameters(), *empty.buffers()))
-            ) > _MOST_WEIGHTS:
-                raise Unproved(f"it still has {size:,} weights")
-            if (unlike := structure.unlike(empty)) and not is_last:
-                continue
-            _randomise(model := _build(structure.model, shrinking).eval())
-            copy = SmallCopy(model, shrinking.factor, _inputs(model), unlike)
-            built = dict(model.named_modules())
-            with torch.no_grad():
-                if not copy.at_real_tokens(model(**copy.inputs)).isfinite().all():
-                    raise Unproved("its output is not finite")
-            # A module that the model builds anew in a call would lose what a split has set on it.
-            rebuilt = {name for name, module in model.named_modules() if built.get(name) is not module}
-            unlike += [name for name, twin in structure.twins.items() if twin in rebuilt]
-            return _with_an_encoders_states(replace(copy, unlike=unlike))
+            copy = _copy(structure, Shrinking(factor, {}, ranks))
+        except WritesWeights:
+            raise
         except Exception as error:  # a model fails as it likes on sizes that its authors never tried
             reason = reason or describe(error)
+        if copy and is_custom:
+            return _with_short_spans(copy) if cuts_tokens else copy
+        if not is_custom and any(depth < length for length, depth in depths.items()):
+            with suppress(Exception):
+                by_paths = depths_with_every_path(copy.model, copy.inputs) if copy else {}
+                depths = {length: max(depth, by_paths.get(length, 0)) for length, depth in depths.items()}
+                if not (shallow := _copy(structure, Shrinking(factor, depths, ranks))).unlike:
+                    return shallow
+        if copy:
+            return copy
     raise Unproved(f"no small copy of it runs ({reason})")
+
+
+def _factors(model: Any) -> list[int]:
+    is_small = sum(each.numel() for each in model.parameters()) < _SMALL_ALREADY
+    possible = [1] if is_small else factors(model.config.get_text_config().to_dict())
+    return list(dict.fromkeys([possible[0], *possible[1:3], possible[-1]]))
+
+
+def _copy(structure: Structure, shrinking: Shrinking) -> SmallCopy:
+    with torch.device("meta"):
+        empty = _build(structure.model, shrinking.apply(structure.model.config))
+    if (size := sum(each.numel() for each in (*empty.parameters(), *empty.buffers()))) > _MOST_WEIGHTS:
+        raise Unproved(f"it still has {size:,} weights")
+    _randomise(model := _build(structure.model, shrinking.apply(structure.model.config)).eval())
+    copy = SmallCopy(model, shrinking.factor, _inputs(model), structure.unlike(empty))
+    built = dict(model.named_modules())
+    with refusing_writes(model):
+        _require_a_finite_output(copy)
+    # A module that the model builds anew in a call would lose what a split has set on it.
+    rebuilt = {name for name, module in model.named_modules() if built.get(name) is not module}
+    copy.unlike.extend(name for name, twin in structure.twins.items() if twin in rebuilt)
+    return _with_an_encoders_states(copy)
+
+
+@torch.no_grad()
+def _require_a_finite_output(copy: SmallCopy) -> None:
+    if not copy.at_real_tokens(copy.model(**copy.inputs)).isfinite().all():
+        raise Unproved("its output is not finite")
+
+
+def _with_short_spans(copy: SmallCopy) -> SmallCopy:
+    """Custom code names its fields as it likes. Any number that sizes no weight may be a span of tokens."""
+    for name in possible_spans(copy.model.config.to_dict(), LENGTH):
+        with suppress(Exception):  # it is something else
+            setattr(config := deepcopy(copy.model.config), name, SHORT_SPAN)
+            model = _build(copy.model, config).eval()
+            if _shapes(model) == _shapes(copy.model):
+                _randomise(model)
+                _require_a_finite_output(shorter := replace(copy, model=model))
+                copy = shorter
+    return copy
+
+
+def _shapes(model: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in model.parameters()]
+
+
+@contextmanager
+def refusing_writes(model: nn.Module) -> Iterator[None]:
+    """A rank computes with a gathered copy or a slice of a weight, so such a write would be lost."""
+    before = {name: (each, each._version, each.detach().clone()) for name, each in model.named_parameters()}
+    yield
+    for name, (weight, version, values) in before.items():
+        if weight._version != version or not weight.equal(values):
+            raise WritesWeights(f"a call of it changes {name} in place")
 
 
 @torch.no_grad()
@@ -111,23 +169,11 @@ def _with_an_encoders_states(copy: SmallCopy) -> SmallCopy:
     return copy
 
 
-def _shrinkings(structure: Structure, ranks: int) -> Iterator[tuple[Shrinking, bool]]:
-    """Each with whether it has all the layers."""
-    model = structure.model
-    is_small = sum(each.numel() for each in model.parameters()) < _SMALL_ALREADY
-    possible = [1] if is_small else factors(model.config.get_text_config().to_dict())
-    is_deep = any(depth < length for length, depth in structure.depths.items())
-    for factor in dict.fromkeys([possible[0], *possible[1:3], possible[-1]]):
-        if is_deep:
-            yield Shrinking(factor, structure.depths, ranks), False
-        yield Shrinking(factor, {}, ranks), True
-
-
-def _build(model: Any, shrinking: Shrinking) -> Any:
+def _build(model: Any, config: Any) -> Any:
     """An accelerator's kernels give way to torch's attention. Uses private names of transformers."""
     is_sdpa = model.config._attn_implementation != "eager" and model._supports_sdpa
     options = {"attn_implementation": "sdpa" if is_sdpa else "eager", "experts_implementation": "eager"}
-    return type(model)._from_config(shrinking.apply(model.config), **options).float()
+    return type(model)._from_config(config, **options).float()
 
 
 @torch.no_grad()

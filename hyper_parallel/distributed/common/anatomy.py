@@ -33,7 +33,8 @@ def anatomy_of(model: Any, towers: Collection[nn.Module]) -> Anatomy:
     )
     if len(stacks) != 1 or not is_plain or any(isinstance(head, nn.ModuleList) for head in heads):
         raise NotImplementedError(
-            f"{name} is not embeddings, one list of layers, a norm and a head, so only tp can split it"
+            f"{name} is not embeddings, one list of layers, a norm and a head, as pp, cp, sp "
+            "and a recipe without fsdp_units need"
         )
     others = [part for part in parts if part is not stacks[0]]
     before: list[nn.Module] = [part for part in others if isinstance(part, nn.Embedding)]

@@ -72,7 +72,7 @@ def deal_layers(layers: int, stages: int, counts: Sequence[int] | None) -> list[
 class Stage:
     """Between stages travel the whole hidden states, and beside them the router logits so far if asked for.
 
-    So do a tower's features for later layers. `router_widths` has the experts of each layer that routes.
+    So do a tower's features for later layers. `router_widths` has each router's layer and its experts.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Stage:
         anatomy: Anatomy,
         topology: Topology,
         layers: range,
-        router_widths: Mapping[int, int],
+        router_widths: Sequence[tuple[int, int]],
         tower: StagedTowerAdapter | None,
         compute_dtype: torch.dtype | None,
     ) -> None:
@@ -91,7 +91,7 @@ class Stage:
         self.ties = TiedWeights(model, anatomy, topology)
         # The weights' names in the unsplit model, in its order.
         self.all_names = list(model.state_dict())
-        self._decoder, self._router_widths = anatomy.decoder, dict(router_widths)
+        self._decoder, self._router_widths = anatomy.decoder, router_widths
         self._vocab_size, self._width = anatomy.before[0].weight.shape
         # The layers may carry several residual streams, which the final norm then takes together.
         norms = [weight for part in anatomy.after for weight in part.parameters() if weight.ndim == 1]
@@ -205,8 +205,8 @@ class Stage:
         return output, sent.to(self.dtype)
 
     def _widths(self, edge: int, inputs: Mapping[str, Any]) -> list[int]:
-        routers = self._router_widths if self._is_asked("output_router_logits", inputs) else {}
-        return [self.hidden_width, *(width for layer, width in routers.items() if layer < edge)]
+        routers = self._router_widths if self._is_asked("output_router_logits", inputs) else ()
+        return [self.hidden_width, *(width for layer, width in routers if layer < edge)]
 
     def _layers_to_feed(self, edge: int, inputs: Mapping[str, Any]) -> int:
         return max(self.tower.layers_fed(inputs) - edge, 0) if self.tower else 0

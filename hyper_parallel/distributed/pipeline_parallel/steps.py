@@ -22,12 +22,12 @@ class PipelineParallel(Step):
         anatomy = plan.anatomy
         layers = deal_layers(len(anatomy.layers), stages, plan.options.pp_layers)[plan.topology.rank("pp")]
         require_plain_ends(anatomy)
-        router_widths = {
-            index: plan.feed_forwards[part]
+        router_widths = [
+            (index, plan.feed_forwards[part])
             for index, layer in enumerate(anatomy.layers)
             for part in layer.modules()
             if plan.feed_forwards.get(part)
-        }
+        ]
         tower, dtype = plan.staged_tower, plan.options.compute_dtype
         plan.state.add(Stage(plan.model, anatomy, plan.topology, layers, router_widths, tower, dtype))
         plan.first_own_layer = layers.start

@@ -146,6 +146,68 @@ def test_float64_tells_a_deep_copys_rounding_from_a_small_fault():
     assert not any("is off" in note.why for note in infer_recipe(model, {"tp": 8}).notes)
 
 
+class LateNorm(Olmo2MLP):
+    """Its layers are built alike, and only the later ones take a norm over all units."""
+
+    layer_idx = 0
+
+    def forward(self, hidden):
+        units = self.gate_proj(hidden) * self.up_proj(hidden)
+        return self.down_proj(
+            units / units.detach().norm(dim=-1, keepdim=True) if self.layer_idx > 2 else units
+        )
+
+
+class PenalisedInTraining(Olmo2MLP):
+    def forward(self, hidden):
+        units = self.gate_proj(hidden) * self.up_proj(hidden)
+        penalty = units.square().mean() if self.training else torch.zeros(())
+        return self.down_proj(units) + penalty - penalty.detach()
+
+
+class ShiftedBeyondALength(Olmo2MLP):
+    def forward(self, hidden):
+        return super().forward(hidden + (torch.arange(hidden.shape[1]) >= self.config.reach)[:, None])
+
+
+def with_each_mlp(kind, module=__name__):
+    class Custom(transformers.Olmo2ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            for index, layer in enumerate(self.model.layers):
+                layer.mlp = kind(config)
+                layer.mlp.layer_idx = index
+
+    Custom.__module__ = module
+    return Custom(transformers.Olmo2Config(**OLMO | {"num_hidden_layers": 5}, reach=512))
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "style"),
+    [
+        (Olmo2MLP, __name__, "mlp"),
+        (LateNorm, __name__, "columns"),
+        (LateNorm, Olmo2MLP.__module__, "columns"),  # whose copy has only the layers that differ
+        (PenalisedInTraining, __name__, "columns"),
+    ],
+)
+def test_the_proof_reaches_later_layers_and_training_mode(kind, module, style):
+    found = entries(infer_recipe(with_each_mlp(kind, module), TP))
+    assert {entry.style for match, entry in found.items() if ".mlp" in match} == {style}
+
+
+def test_custom_code_is_proved_beyond_a_length_of_any_name():
+    with pytest.raises(NotImplementedError, match="the output is off"):
+        infer_recipe(with_each_mlp(ShiftedBeyondALength), {"cp": 2})
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_a_model_that_writes_to_its_weights_is_refused(axis):
+    with pytest.raises(NotImplementedError, match=r"changes rwkv\S+ in place"):
+        infer_recipe(tiny("rwkv"), {axis: 2})
+    assert infer_recipe(tiny("rwkv", rescale_every=0), {axis: 2}).recipe.fsdp_units
+
+
 def test_positions_may_begin_at_the_padding_id():
     model = tiny("roberta", is_decoder=True, intermediate_size=40, pad_token_id=90)
     assert infer_recipe(model, TP).recipe.loss != "other"

@@ -125,6 +125,16 @@ def test_axes_that_are_proved_apart_work_together(ranks, model_type, fields, mes
     ranks(4).run(trains_and_generates_alike, model_type, fields, mesh)
 
 
+def two_routers_a_layer_cross_the_stages():
+    model, reference = beside(tiny("jetmoe", **RUNS, output_router_logits=True), "pp=2")
+    found, expected = (each(**rows()) for each in (model, reference))
+    assert_near((found.loss, found.router_logits), (expected.loss, expected.router_logits))
+
+
+def test_two_routers_a_layer_cross_the_stages(ranks):
+    ranks(2).run(two_routers_a_layer_cross_the_stages)
+
+
 def recomputes_alike(model_type, fields, mesh):
     model, reference = beside(tiny(model_type, **fields), mesh)
     for reentrant in (False, True):
