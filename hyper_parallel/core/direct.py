@@ -1,12 +1,12 @@
 """On gloo, ranks that just send each other a tensor are done sooner than by a collective.
 
 A collective passes through a worker thread, and through several rounds. Only loops whose ranks have compared
-their inputs use this, since a receive doesn't notice a shorter message.
+their inputs send small tensors so, since a mailbox doesn't notice a message of another length.
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -19,6 +19,8 @@ from torch.distributed import ProcessGroup
 
 # What a rank may send to all its peers together. With one peer, a collective would send as much.
 _MOST_BYTES = 2**18
+# From this size on, a collective's copies cost more than its rounds, so a tensor goes directly in any call.
+LARGE_BYTES = 2**18
 # Only gloo's transport for Linux is known to take a message that is shorter than the receiver's buffer.
 _MAILBOX_BYTES = 2**16 if sys.platform == "linux" else 0
 _TAG, _MAILBOX_TAG = 0x4850, 0x4851
@@ -70,7 +72,8 @@ def _schedule_as_usual(thread: int) -> None:
 def is_direct(tensor: Tensor, group: ProcessGroup) -> bool:
     peers = group.size() - 1
     is_small = peers == 1 or peers * tensor.nbytes <= _MOST_BYTES
-    return _is_on.get() and tensor.is_cpu and bool(tensor.numel()) and is_small
+    is_wanted = _is_on.get() or tensor.nbytes >= LARGE_BYTES
+    return is_wanted and tensor.is_cpu and bool(tensor.numel()) and is_small
 
 
 def from_each_rank(own: Tensor, group: ProcessGroup) -> list[Tensor]:
@@ -80,16 +83,24 @@ def from_each_rank(own: Tensor, group: ProcessGroup) -> list[Tensor]:
         gathered = [torch.empty_like(own) for _ in ranks]
         dist.all_gather(gathered, own, group=group)
         return gathered
-    peers = [peer for peer in ranks if peer != rank]
-    if own.nbytes <= _MAILBOX_BYTES:
-        if group not in _mailboxes:
-            _mailboxes[group] = {peer: _Mailbox(group, peer) for peer in peers}
-        transfers = [group.send([own], peer, _MAILBOX_TAG) for peer in peers]
-        gathered = [own if peer == rank else _mailboxes[group][peer].take(group, own) for peer in ranks]
-    else:
+    if own.nbytes > _MAILBOX_BYTES:
         gathered = [own if peer == rank else torch.empty_like(own) for peer in ranks]
-        transfers = [group.recv([gathered[peer]], peer, _TAG) for peer in peers]
-        transfers += [group.send([own], peer, _TAG) for peer in peers]
+        trade([own] * group.size(), gathered, group)
+        return gathered
+    peers = [peer for peer in ranks if peer != rank]
+    if group not in _mailboxes:
+        _mailboxes[group] = {peer: _Mailbox(group, peer) for peer in peers}
+    transfers = [group.send([own], peer, _MAILBOX_TAG) for peer in peers]
+    gathered = [own if peer == rank else _mailboxes[group][peer].take(group, own) for peer in ranks]
     for transfer in transfers:
         transfer.wait()
     return gathered
+
+
+def trade(leaving: Sequence[Tensor], arriving: Sequence[Tensor], group: ProcessGroup) -> None:
+    """Both have a contiguous tensor for each rank. The own ones stay as they are."""
+    peers = [peer for peer in range(group.size()) if peer != group.rank()]
+    transfers = [group.recv([arriving[peer]], peer, _TAG) for peer in peers]
+    transfers += [group.send([leaving[peer]], peer, _TAG) for peer in peers]
+    for transfer in transfers:
+        transfer.wait()
