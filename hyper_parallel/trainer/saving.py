@@ -101,11 +101,12 @@ class Saving(transformers.Trainer):
 
 
 def _without_frozen_base(model: nn.Module) -> AbstractContextManager[Any]:
-    """Under an adapter, the frozen weights are those that the next run starts from anyway."""
+    """The next run starts from them anyway. An adapter that is frozen now may have been trained before."""
 
-    def drop_frozen(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    def drop_frozen(module: Any, state: dict[str, Any], *_: Any) -> None:
         for name, tensor in list(state.items()):
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+            is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            if is_frozen and module.peft_config.keys().isdisjoint(name.split(".")):
                 del state[name]
 
     return (

@@ -37,6 +37,10 @@ class Trainer(Stepping, Saving):
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
         refuse_what_is_not_honoured(args)
+        if hasattr(model, "_orig_mod"):  # transformers would read the columns and labels from its signature
+            raise ValueError(
+                "model is torch.compile's wrapper; pass the model itself, and torch_compile=True"
+            )
         if model is not None:
             fit_to_the_model(args, model)
         super().__init__(model, args, *more, **options)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -27,6 +28,8 @@ from hyper_parallel.distributed.weights.parameters import shadowed
 
 # They change which adapters are on, which the other stages' modules must know too.
 _SWITCHES = ("set_adapter", "set_requires_grad", "unmerge_adapter")
+# By task: the heads that peft adds to `modules_to_save` only after the adapter has been injected, and split.
+_LATE_HEADS = {"TOKEN_CLS": ("classifier", "score", "pre_classifier"), "QUESTION_ANS": ("qa_outputs",)}
 
 
 @functools.cache
@@ -58,7 +61,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 def take_over(wrapper: nn.Module) -> None:
     """`wrapper` is a `PeftModel`, or the `LoraModel` in it."""
     methods: dict[str, Callable[..., Any]] = {"get_model_status": _on_all_stages}
-    if "LoraModel" in peft_classes(wrapper):
+    if "PeftModel" in peft_classes(wrapper):
+        methods["_get_base_model_class"] = _class_before_sharding
+    else:
         methods = dict.fromkeys(_SWITCHES, _on_all_stages) | {
             "inject_adapter": _inject,
             "_cast_adapter_dtype": _cast,
@@ -83,11 +88,20 @@ def _on_all_stages(wrapper: nn.Module, method: Callable[..., Any], /, *args: Any
         return method(*args, **kwargs)
 
 
+def _class_before_sharding(
+    wrapper: nn.Module, method: Callable[..., type], /, *args: Any, **kwargs: Any
+) -> type:
+    """An adapter's config names it, and `AutoPeftModel` imports it."""
+    return next(kind for kind in method(*args, **kwargs).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def _inject(
     tuner: Any, inject: Callable[..., None], /, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
     adapters, topology = _adapters(tuner), _adapters(tuner).topology
-    require_addable(tuner.peft_config[adapter_name], topology)
+    require_addable(config := tuner.peft_config[adapter_name], topology)
+    if heads := _LATE_HEADS.get(config.task_type):
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *heads]))
     adapters.reshard()
     with ExitStack() as undo:
         with adapters.other_stages.shown():

@@ -44,7 +44,9 @@ def clip_grad_norm_(
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for weight in weights:
         if weight.grad is not None:
-            local_part(weight.grad).mul_(factor)
+            local_part(weight.grad).mul_(
+                factor.to(weight.grad.device)
+            )  # with offload only some are on the CPU
     return norm
 
 
@@ -58,7 +60,7 @@ def _total_norm(weights: list[Tensor], stage: Stage | None, norm_type: float) ->
         norms = by_mesh[weight.device_mesh if isinstance(weight, DTensor) else None]
         if weight.grad is not None and weight not in copies and _counts_here(weight):
             dtype = torch.promote_types(weight.dtype, wide)
-            norms.append(torch.linalg.vector_norm(local_part(weight.grad), norm_type, dtype=dtype).to(wide))
+            norms.append(torch.linalg.vector_norm(local_part(weight.grad), norm_type, dtype=dtype).to(zero))
 
     def combined(norms: Iterable[Tensor], groups: Iterable[dist.ProcessGroup]) -> Tensor:
         """Gathers rather than reduces: every rank adds in the same order, and a maximum keeps its NaN."""

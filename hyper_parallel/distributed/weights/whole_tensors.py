@@ -25,7 +25,9 @@ def _drop(absent: tuple[str, ...], model: nn.Module, state: dict[str, Any], pref
         del state[key]
 
 
-def _cut(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _cut(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    if not any(weight.is_meta for weight in module.parameters(recurse=False)):
+        metadata["assign_to_params_buffers"] = False  # new parameters would lose their ties and hooks
     for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
         whole = state.get(prefix + name)
         is_whole = (

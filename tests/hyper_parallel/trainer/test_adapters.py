@@ -51,6 +51,30 @@ def test_lora_trains_and_resumes_on_another_mesh(ranks, compare, tmp_path, first
     assert stored < 4 * small_model().num_parameters() / 2
 
 
+def resume_beside_an_inactive_adapter(folder):
+    import peft
+
+    def trainer_with(value):
+        trainer = lora_trainer("tp=2", folder, save_strategy="epoch")
+        inactive = [each for name, each in trainer.model.named_parameters() if "lora_B.default" in name]
+        for weight in inactive:
+            torch.nn.init.constant_(weight, value)
+        trainer.model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        trainer.model.set_adapter("second")
+        return trainer, inactive
+
+    trainer_with(0.25)[0].train()
+    trainer, inactive = trainer_with(0.0)
+    trainer.train(str(folder / "checkpoint-2"))
+    assert all(weight.full_tensor().eq(0.25).all() for weight in inactive)
+    with pytest.raises(ValueError, match="torch_compile=True"):
+        hyper_parallel.Trainer(torch.compile(trainer.model), trainer.args)
+
+
+def test_a_checkpoint_keeps_an_inactive_adapter(ranks, tmp_path):
+    ranks(2).run(in_environment, resume_beside_an_inactive_adapter, tmp_path)
+
+
 def with_a_frozen_stage(folder):
     trainer = lora_trainer("pp=2", folder, layers=[1], fp16=True, save_strategy="epoch")
     trainer.accelerator.scaler.load_state_dict(

@@ -153,6 +153,21 @@ def load_plain_tensors(mesh):
         model.load_state_dict({name: each[1:] for name, each in reference.state_dict().items()})
 
 
+def assigning_keeps_a_tie(mesh):
+    reference = small_model(tie_word_embeddings=True)
+    model = split(copy.deepcopy(reference), mesh)
+    with torch.no_grad():
+        reference.lm_head.weight.mul_(2)
+    model.load_state_dict(copy.deepcopy(reference.state_dict()), assign=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    same_logits(model, reference)
+
+
+@pytest.mark.parametrize("mesh", ["tp=2", "fsdp=2"])
+def test_assigning_keeps_a_tie(ranks, mesh):
+    on(ranks, mesh).run(assigning_keeps_a_tie, mesh)
+
+
 @pytest.mark.parametrize("mesh", ["pp=2", "fsdp=2,tp=2"])
 def test_a_plain_state_dict_loads(ranks, mesh):
     on(ranks, mesh).run(load_plain_tensors, mesh)
