@@ -43,25 +43,46 @@ class _Mailbox:
 
 
 _mailboxes: WeakKeyDictionary[ProcessGroup, dict[int, _Mailbox]] = WeakKeyDictionary()
+_threads_by_group: WeakKeyDictionary[ProcessGroup, list[int]] = WeakKeyDictionary()
 
 
 @contextmanager
 def exchanging_directly() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_is_on.reset, _is_on.set(True))
-        if sys.platform == "linux":
-            _keep_gloo_from_preempting(stack)
+        _keep_from_preempting(_socket_threads(), stack)
         yield
 
 
-def _keep_gloo_from_preempting(stack: ExitStack) -> None:
-    """Its socket threads would interrupt a sender that holds their lock, and spin for a whole time slice."""
+@contextmanager
+def undisturbed(group: ProcessGroup) -> Iterator[None]:
+    """For one exchange outside `exchanging_directly`."""
+    with ExitStack() as stack:
+        if not _is_on.get():
+            if group not in _threads_by_group:
+                _threads_by_group[group] = _socket_threads()
+            _keep_from_preempting(_threads_by_group[group], stack)
+        yield
+
+
+def _socket_threads() -> list[int]:
+    """gloo's, in this process. None are found except on Linux."""
+    found = []
     for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # it has ended
+            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                found.append(int(thread.name))
+    return found
+
+
+def _keep_from_preempting(threads: list[int], stack: ExitStack) -> None:
+    """They would interrupt a sender that holds their lock, and spin for a whole time slice."""
+    for thread in threads:
         with suppress(OSError):  # it has ended, or a sandbox forbids this
-            is_gloos = (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop")
-            if is_gloos and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
-                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(_schedule_as_usual, int(thread.name))
+            os.stat(f"/proc/self/task/{thread}")  # noqa: PTH116  (its id may be another process's by now)
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(_schedule_as_usual, thread)
 
 
 def _schedule_as_usual(thread: int) -> None:
@@ -100,7 +121,8 @@ def from_each_rank(own: Tensor, group: ProcessGroup) -> list[Tensor]:
 def trade(leaving: Sequence[Tensor], arriving: Sequence[Tensor], group: ProcessGroup) -> None:
     """Both have a contiguous tensor for each rank. The own ones stay as they are."""
     peers = [peer for peer in range(group.size()) if peer != group.rank()]
-    transfers = [group.recv([arriving[peer]], peer, _TAG) for peer in peers]
-    transfers += [group.send([leaving[peer]], peer, _TAG) for peer in peers]
-    for transfer in transfers:
-        transfer.wait()
+    with undisturbed(group):
+        transfers = [group.recv([arriving[peer]], peer, _TAG) for peer in peers]
+        transfers += [group.send([leaving[peer]], peer, _TAG) for peer in peers]
+        for transfer in transfers:
+            transfer.wait()

@@ -6,6 +6,7 @@ rank that has compiled a call still meets one that has not.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from hyper_parallel.core.direct import from_each_rank, is_direct
+from hyper_parallel.core.direct import from_each_rank, is_direct, undisturbed
 
 Exchange = TypeVar("Exchange", bound=Callable[..., Tensor])
 
@@ -62,7 +63,8 @@ def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
     if is_direct(part, group) and group.size() > 1:  # added in one order, so that all get the same bits
         return functools.reduce(torch.add, from_each_rank(part, group))
     total = part.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
+    with undisturbed(group) if part.is_cpu else nullcontext():
+        dist.all_reduce(total, group=group)
     return total
 
 

@@ -1,4 +1,4 @@
-"""Between DTensors, local tensors and layouts. The only file that touches a DTensor's private parts.
+"""Between DTensors, local tensors and layouts. Uses private parts of a DTensor.
 
 The public `from_local` and `to_local` are autograd functions, and each costs more than a whole dispatch.
 """

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.direct import LARGE_BYTES, trade
+from hyper_parallel.core.direct import LARGE_BYTES, trade, undisturbed
 
 
 class _Collective:
@@ -24,7 +24,8 @@ class _AllGather(_Collective):
         self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
     ) -> Any:
         if input_tensor.nbytes < LARGE_BYTES:
-            return dist.all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
+            with undisturbed(group):
+                return dist.all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
         parts = output_tensor.chunk(group.size())
         if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
             parts[group.rank()].copy_(input_tensor)
@@ -42,7 +43,8 @@ class _ReduceScatter(_Collective):
         async_op: bool = False,
     ) -> Any:
         if output_tensor.nbytes < LARGE_BYTES or op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            return dist.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
+            with undisturbed(group):
+                return dist.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
         ranks, rank, parts = group.size(), group.rank(), input_tensor.chunk(group.size())
         arrived = [
             parts[rank]

@@ -51,6 +51,7 @@ class LaterWeights:
             weights, owners, *meshes, like.device, None, state._mp_policy, like.offload_policy
         )
         group.modules = state._modules  # an adapter of experts lies beside them, and not in their unit
+        group._all_gather_comm, group._reduce_scatter_comm = like._all_gather_comm, like._reduce_scatter_comm
         state._fsdp_param_groups.append(group)
         self._added.append((state, group))
         _number(state)

@@ -129,5 +129,5 @@ def _no_shape_in_advance(model: nn.Module) -> None:
 def _refuse_to_initialise(method: str, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
         f"{method} can't initialise a split model: shards would be equal, or replicas unequal; "
-        "initialise the model before parallelize"
+        "initialise the model before parallelize, or use hyper_parallel.from_config"
     )

@@ -32,8 +32,8 @@ class OwnLoss:
     def count(self, labels: Tensor) -> int:
         if self.kind == "other":
             raise ValueError(
-                "the model's loss is no mean over its labels, so train_step can't weigh the batches; "
-                "pass a loss_fn, or call the model, and backward() on its loss"
+                "the model's loss is not known to be a mean over its labels, so train_step can't weigh the "
+                "batches; pass a loss_fn, or call the model, and backward() on its loss"
             )
         return count_labels(labels[..., 1:] if self.kind == "mean_over_next_labels" else labels)
 
