@@ -1,6 +1,6 @@
 """Runs the head so that each rank keeps only its own logits, and the model's loss on those."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hyper_parallel.core.collectives import own_shard, scale_gradient
 from hyper_parallel.core.cuts import chunk_sizes
+from hyper_parallel.distributed.common.random_streams import RandomStreams
 from hyper_parallel.distributed.common.topology import Topology
 from hyper_parallel.distributed.common.wrapping import Forward, as_keywords, changed, wrap_forward
 from hyper_parallel.distributed.tensor_parallel.boundaries import JoinVocabulary
@@ -30,12 +31,14 @@ class SplitLogits:
         model: nn.Module,
         head: nn.Linear,
         topology: Topology,
+        streams: RandomStreams,
         join: JoinVocabulary | None,
         *,
         stay_whole: bool = False,
     ) -> None:
         self._model, self._head, self._topology, self._join = model, head, topology, join
-        self._own_head = head
+        self._own_head, self._streams = head, streams
+        self._leave_random_branch: Callable[[], None] | None = None
         self._dims = {"cp": 1} if topology.size("cp") > 1 and not stay_whole else {}
         if join and topology.size("tp") > 1 and not stay_whole:
             self._dims["tp"] = 2
@@ -81,9 +84,13 @@ class SplitLogits:
         for group in self._topology.groups("cp"):
             own = own_shard(hidden, 1, chunk_sizes(self._length, group.size()), group)
             hidden = scale_gradient(own, 1 / group.size())  # as in the layers, they count cp times
+            self._leave_random_branch = self._streams.branch(0, ["cp"])  # for an adapter's dropout
         return (hidden,)
 
     def _declare(self, head: nn.Linear, args: Any, own: Tensor) -> DTensor:
+        if leave := self._leave_random_branch:
+            self._leave_random_branch = None
+            leave()
         whole = torch.empty(len(own), self._length, head.out_features, device="meta")
         return DTensor.from_local(
             scale_gradient(own, self._topology.size("cp")),

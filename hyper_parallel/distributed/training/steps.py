@@ -24,7 +24,9 @@ class SplitLoss(Step):
             plan.state.add(OwnLoss("mean_over_labels"))
         elif isinstance(head, nn.Linear):
             join = tensors.joins.get(head) if tensors else None
-            logits = SplitLogits(model, head, plan.topology, join, stay_whole=plan.loss != "causal")
+            logits = SplitLogits(
+                model, head, plan.topology, plan.streams, join, stay_whole=plan.loss != "causal"
+            )
             if not stage or stage.is_last:
                 plan.state.add(logits)
 

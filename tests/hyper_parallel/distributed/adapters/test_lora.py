@@ -198,3 +198,16 @@ def drop_out(mesh, is_training):
 @pytest.mark.parametrize(("mesh", "is_training"), [("tp=2", False), ("tp=2 sp=1", True)])
 def test_dropout_is_that_of_one_process_with_a_seed_for_each_rank(ranks, mesh, is_training):
     ranks(2).run(drop_out, mesh, is_training)
+
+
+def drop_out_before_the_head():
+    model = adapted(split(small_model(), "cp=2"), target_modules=["lm_head"], lora_dropout=0.5).train()
+    masks = []
+    model.lm_head.lora_dropout.default.register_forward_hook(lambda *call: masks.append(call[2] != 0))
+    model(input_ids=ROWS[:, :10], labels=ROWS[:, :10]).loss.backward()
+    return masks[0]
+
+
+def test_the_heads_pieces_of_a_sequence_get_masks_of_their_own(ranks):
+    first, second = ranks(2).run(drop_out_before_the_head)
+    assert 0.4 < (first == second).double().mean() < 0.6
