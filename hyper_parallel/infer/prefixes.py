@@ -32,6 +32,8 @@ class Start:
     cache: Any
     mask: Tensor
     positions: Tensor
+    # The images that each token in `cache` attended to, if the model has cross-attention layers.
+    cross_mask: Tensor | None = None
 
     def note_on_cache(self) -> None:
         """So that a later call needs neither the mask nor the images again."""
@@ -59,6 +61,11 @@ def start_of(model: Any, mask: Tensor, config: GenerationConfig) -> Start:
             "the model has seen images, which shift the positions after them, and prefix_past_key_values "
             "doesn't say by how much; make the prefix with hyper_parallel.infer.prefill"
         )
+    if not noted and any(cache.get_seq_length(layer) for layer in _cross_attention_layers(model)):
+        raise ValueError(
+            "prefix_past_key_values holds images, and doesn't say which tokens attend to them; "
+            "make the prefix with hyper_parallel.infer.prefill"
+        )
     before = config.prefix_attention_mask
     if before is None:
         before = noted.mask if noted else mask.new_ones(len(mask), length)
@@ -71,7 +78,9 @@ def start_of(model: Any, mask: Tensor, config: GenerationConfig) -> Start:
         raise ValueError("prefix_attention_mask is not the mask that the prefix was computed with")
     _require_no_harmful_gap(cache, torch.cat([before, mask], 1), config.max_new_tokens)
     _require_one_rotary_table(model, before, mask, config.max_new_tokens)
-    return Start(cache, before, noted.positions if noted else before.sum(1, keepdim=True))
+    if noted:
+        return replace(noted, cache=cache, mask=before)
+    return Start(cache, before, before.sum(1, keepdim=True))
 
 
 def context_group(model: Any, config: GenerationConfig) -> ProcessGroup | None:
@@ -211,9 +220,19 @@ def _copied(value: Any) -> Any:
     return value
 
 
+def _cross_attention_layers(model: Any) -> list[int]:
+    """Their caches hold the keys of images, not of tokens."""
+    config = model.config.get_text_config()
+    return [each for each in getattr(config, "cross_attention_layers", ()) if each < config.num_hidden_layers]
+
+
 def _require_fit(model: Any, cache: Any, rows: int, config: GenerationConfig) -> int:
     """Returns the prefix's length."""
-    attending: list[Any] = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
+    attending: list[Any] = [
+        layer
+        for index, layer in enumerate(cache.layers)
+        if isinstance(layer, cache_utils.CacheLayerMixin) and index not in _cross_attention_layers(model)
+    ]
     lengths = {int(layer.get_seq_length()) for layer in attending} or {0}
     layers = len(DynamicCache(config=model.config).layers)
     if len(lengths) > 1 or (any(lengths) and len(cache.layers) != layers):

@@ -28,6 +28,8 @@ _RESERVED = {
     "logits_to_keep",
     "return_dict",
 }
+# For each token, the images that it attends to, in a decoder with cross-attention layers.
+_CROSS_MASK = "cross_attention_mask"
 
 
 def check_model(model: Any) -> None:
@@ -73,6 +75,8 @@ class Stepper:
         inputs["attention_mask"] = None if self.mask.all() else self.mask.to(config.mask_dtype or torch.long)
         if start.cache is not None:
             inputs["cache"] = start.cache
+        if _CROSS_MASK in accepted and start.mask.numel():
+            inputs |= _cross_mask_after_a_prefix(start, inputs, input_ids.shape[1])
         self._sharded = start.cache if isinstance(start.cache, ContextParallelCache) else None
         self._is_empty = 1 - attention_mask.amax(1, keepdim=True)
         self._start = start
@@ -98,7 +102,9 @@ class Stepper:
         config = self._model.config.get_text_config()
         with nullcontext() if self._sharded is None else attending_across_ranks(config, self._sharded):
             outputs = self._model(**arguments, return_dict=True)
-        self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
+        self._inputs = self._model._update_model_kwargs_for_generation(
+            outputs, self._inputs, is_encoder_decoder=False
+        )
         self._is_first = False
         # A model may decline to cache, as it does under gradient checkpointing.
         if outputs.get("cache") is None:
@@ -118,8 +124,28 @@ class Stepper:
         )
         if following.ndim == 3:  # after an image, time, height and width all go on from the furthest
             following[-3:] = following[-3:].amax(0)
-        return Start(cache, self.mask, following - self._is_empty)
+        cross_mask = self._inputs.get(_CROSS_MASK)
+        if cross_mask is not None:  # the model has added the next token's already
+            cross_mask = cross_mask[:, : self.mask.shape[1]]
+        return Start(cache, self.mask, following - self._is_empty, cross_mask)
 
     def keep_company(self, sequences: Tensor) -> None:
         """Joins the collectives of one step, with a single token whose result is dropped."""
         self._model(input_ids=sequences[:1, :1], use_cache=True)
+
+
+def _cross_mask_after_a_prefix(start: Start, inputs: dict[str, Any], tokens: int) -> dict[str, Tensor]:
+    """Unless the call says otherwise, the new tokens attend to what the prefix's last one did."""
+    if "pixel_values" in inputs:
+        raise ValueError(
+            "pixel_values can't follow a prefix, since all tokens of this model attend to its images; "
+            "pass them to hyper_parallel.infer.prefill"
+        )
+    if start.cross_mask is None:
+        if _CROSS_MASK in inputs:
+            raise ValueError(f"{_CROSS_MASK} is given, but the prefix was computed without one")
+        return {}
+    own = inputs.get(_CROSS_MASK, start.cross_mask[:, -1:].expand(-1, tokens, -1, -1))
+    if own.shape != (shape := (len(start.cross_mask), tokens, *start.cross_mask.shape[2:])):
+        raise ValueError(f"{_CROSS_MASK} is {describe(own)}, but input_ids after this prefix need {shape}")
+    return {_CROSS_MASK: torch.cat([start.cross_mask, own], 1)}

@@ -122,7 +122,8 @@ def _generate(model: nn.Module, arguments: Mapping[str, Any], **settings: Any) -
 def _after_a_prefix(
     model: nn.Module, arguments: Mapping[str, Any], *, sharded_prefix: bool, sharded: bool
 ) -> Any:
-    length, by_token = prefix_length(arguments), ("input_ids", "attention_mask", "mm_token_type_ids")
+    length = prefix_length(arguments)
+    by_token = ("input_ids", "attention_mask", "mm_token_type_ids", "cross_attention_mask")
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     front = {name: value[:, :length] if name in by_token else value for name, value in tensors.items()}
     rest = {name: value for name, value in arguments.items() if name not in tensors}
