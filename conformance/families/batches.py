@@ -11,6 +11,7 @@ from torch import Tensor
 from conformance.families import features
 from conformance.families.heads import Head
 from conformance.families.image_layouts import draw_images, placeholder_id, tower_config
+from conformance.families.image_marks import cross_attention_mask, delimited
 from conformance.families.reference import has_experts, reference_config
 from conformance.families.signals import draw_signal, stretched
 from conformance.families.signatures import (
@@ -288,11 +289,16 @@ def _token_ids(config: Any, shape: tuple[int, int], generator: torch.Generator) 
 
 
 def _with_placeholders(
-    subject: Subject, config: Any, tokens: list[list[int]], generator: torch.Generator, tail: int = 0
+    subject: Subject,
+    config: Any,
+    tokens: list[list[int]],
+    generator: torch.Generator,
+    tail: int = 0,
+    gap: int = 1,
 ) -> tuple[dict[str, Any], Tensor]:
     """Left-padded rows with text before, between and after images of so many `tokens`, and their mask."""
     rows = [
-        [False] * 2 + [flag for count in row for flag in [True] * count + [False]] + [False] * tail
+        [False] * 2 + [flag for count in row for flag in [True] * count + [False] * gap] + [False] * tail
         for row in tokens
     ]
     length = -(-max(map(len, rows)) // 4) * 4 + subject.variant.odd_lengths
@@ -308,15 +314,19 @@ def _with_placeholders(
 def _with_discovered_images(
     subject: Subject, form: ImageInputs, config: Any, images: ImageSet, generator: torch.Generator
 ) -> dict[str, Any]:
-    sizes = [size for row in images for size in row]
-    if not sizes or tower_config(config) is None:  # an override may take an optional tower away
+    if not any(images) or tower_config(config) is None:  # an override may take an optional tower away
         return _text(subject, config, "left-padded", generator)
-    drawn = draw_images(form, config, sizes, generator)
+    drawn = draw_images(form, config, images, generator)
     counts = iter(drawn.tokens)
     tokens = [[next(counts) for _ in row] for row in images]
     # A cached prefix may leave out three tokens, and must hold every image.
-    inputs, is_image = _with_placeholders(subject, config, tokens, generator, tail=2)
+    gap = 2 if form.delimiters else 1
+    inputs, is_image = _with_placeholders(subject, config, tokens, generator, tail=2, gap=gap)
+    if form.delimiters:
+        inputs["input_ids"] = delimited(inputs["input_ids"], is_image, form.delimiters, config)
     marks = {form.marker: is_image.long()} if form.marker else {}
+    if (tiles := drawn.others.get("aspect_ratio_mask")) is not None:
+        marks["cross_attention_mask"] = cross_attention_mask(is_image, tiles)
     return {**inputs, form.argument: drawn.pixels.to(getattr(torch, subject.dtype)), **drawn.others, **marks}
 
 

@@ -1,7 +1,9 @@
 """The ways in which a model may take its images. Discovery finds the one that fits by trying them."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +35,18 @@ def placeholder_id(config: Any) -> int:
     return int(owner.image_token_id)
 
 
-def draw_images(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+def draw_images(form: ImageInputs, config: Any, rows: Sequence[Sizes], generator: torch.Generator) -> Images:
     """Every size is read from `config`, which may be a checkpoint's or have the user's overrides."""
-    return LAYOUTS[form.layout](form, config, sizes, generator)
+    sizes = [size for row in rows for size in row]
+    images = (LAYOUTS | FURTHER_LAYOUTS)[form.layout](form, config, sizes, generator)
+    if form.layout not in _BY_ROW:
+        return images
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return pad_sequence(list(tensor.split([len(row) for row in rows])), batch_first=True)
+
+    others = {name: by_row(tensor) for name, tensor in images.others.items()}
+    return Images(by_row(images.pixels), images.tokens, others)
 
 
 def _squares(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
@@ -44,7 +55,7 @@ def _squares(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Gene
     side = _side(tower.image_size)
     pixels = draw((len(sizes), _channels(tower), side, side), generator)
     if form.tokens_field:
-        return Images(pixels, [getattr(config, form.tokens_field)] * len(sizes), {})
+        return Images(pixels, [operator.attrgetter(form.tokens_field)(config)] * len(sizes), {})
     return Images(pixels, [_tokens_per_side(form, tower) ** 2] * len(sizes), {})
 
 
@@ -99,7 +110,8 @@ def _grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Genera
     tower = tower_config(config)
     merge = getattr(tower, "spatial_merge_size", form.stride)
     grids = torch.tensor([[1, height * merge, width * merge] for height, width in sizes])
-    values = _channels(tower) * getattr(tower, "temporal_patch_size", 1) * tower.patch_size**2
+    frames = getattr(tower, "temporal_patch_size", getattr(tower, "patch_temporal", 1))
+    values = _channels(tower) * frames * tower.patch_size**2
     pixels = draw((int(grids.prod(1).sum()), values), generator)
     return Images(pixels, [height * width for height, width in sizes], {"image_grid_thw": grids})
 
@@ -123,6 +135,84 @@ def _tiles(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Genera
     return Images(pixels, tokens, {"image_sizes": own})
 
 
+def _masked_squares(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """A mask leaves out the last patches of an image's shorter side."""
+    images, patch = _squares(form, config, sizes, generator), tower_config(config).patch_size
+    mask = torch.ones_like(images.pixels[:, 0], dtype=torch.bool)
+    for image, (height, width) in enumerate(sizes):
+        mask[image, -patch:] &= height >= width
+        mask[image, :, -patch:] &= width >= height
+    return Images(images.pixels * mask[:, None], images.tokens, {"pixel_attention_mask": mask})
+
+
+def _flagged_squares(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """The mask has one flag for each image."""
+    flags = torch.ones(len(sizes), dtype=torch.bool)
+    return _squares(form, config, sizes, generator)._replace(others={"pixel_attention_mask": flags})
+
+
+def _cross_attended(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """An image has one token, and the tiles of one of the config's grids, which the text attends to."""
+    tower = tower_config(config)
+    grids = [list(grid) for grid in tower.supported_aspect_ratios]
+    own = [[1 + (height > width), 1 + (width > height)] for height, width in sizes]
+    mask = torch.arange(tower.max_num_tiles) < torch.tensor(own).prod(1, keepdim=True)
+    pixels = draw((*mask.shape, _channels(tower), tower.image_size, tower.image_size), generator)
+    ids = torch.tensor([1 + grids.index(grid) for grid in own])  # 0 is padding
+    others = {"aspect_ratio_ids": ids, "aspect_ratio_mask": mask.long()}
+    return Images(pixels * mask[..., None, None, None], [1] * len(sizes), others)
+
+
+def _masked_patches(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """A row of patches for each image, with its height and width in patches."""
+    tower = tower_config(config)
+    images = _with_positions(tower, sizes, form.stride, tower.patch_size, generator)
+    mask = images.others["image_position_ids"][..., 0] >= 0
+    shapes = torch.tensor(sizes) * form.stride
+    return images._replace(others={"spatial_shapes": shapes, "pixel_attention_mask": mask.int()})
+
+
+def _strip(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """All images' patches side by side, in a picture that is one patch high."""
+    tower, shapes = tower_config(config), torch.tensor(sizes) * form.stride
+    width = int(shapes.prod(1).sum()) * tower.patch_size
+    pixels = draw((1, _channels(tower), tower.patch_size, width), generator)
+    return Images(pixels, [height * width for height, width in sizes], {"target_sizes": shapes})
+
+
+def _square_grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """As `_grids`, but a patch is not flattened."""
+    images, patch = _grids(form, config, sizes, generator), tower_config(config).patch_size
+    return images._replace(pixels=images.pixels.unflatten(1, (-1, patch, patch)))
+
+
+def _token_grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """A square of pixels for each token, with its channels last. The grids count tokens."""
+    tower, tokens = tower_config(config), [height * width for height, width in sizes]
+    side = tower.spatial_merge_size * tower.patch_size
+    pixels = draw((sum(tokens), side, side, _channels(tower)), generator)
+    return Images(pixels, tokens, {"image_grid_thw": torch.tensor([[1, *size] for size in sizes])})
+
+
+def _grids_with_merges(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """The call says how many patches of a side make a token: here twice the stride, so that some merge."""
+    merge = 2 * form.stride
+    images = _grids(replace(form, stride=merge), config, sizes, generator)
+    return images._replace(others=images.others | {"image_merge_sizes": torch.full((len(sizes),), merge)})
+
+
+def _lined_grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """A token follows each line."""
+    tokens = [height * (width + 1) for height, width in sizes]
+    return _grids(form, config, sizes, generator)._replace(tokens=tokens)
+
+
+def _framed_grids(form: ImageInputs, config: Any, sizes: Sizes, generator: torch.Generator) -> Images:
+    """A token follows each line, and the tower adds one before and one after the image."""
+    images = _lined_grids(form, config, sizes, generator)
+    return images._replace(tokens=[count + 2 for count in images.tokens])
+
+
 def _tokens_per_side(form: ImageInputs, tower: Any) -> int:
     return -(-(_side(tower.image_size) // _side(tower.patch_size)) // form.stride)
 
@@ -135,8 +225,9 @@ def _channels(tower: Any) -> int:
     return getattr(tower, "num_channels", 3)
 
 
+Layout = Callable[[ImageInputs, Any, Sizes, torch.Generator], Images]
 # In the order of trial. A linear patch embedding would also take a square whose side is as wide as a patch.
-LAYOUTS: dict[str, Callable[[ImageInputs, Any, Sizes, torch.Generator], Images]] = {
+LAYOUTS: dict[str, Layout] = {
     "pooled patches": _pooled_patches,
     "merged patches": _merged_patches,
     "crops": _crops,
@@ -146,5 +237,30 @@ LAYOUTS: dict[str, Callable[[ImageInputs, Any, Sizes, torch.Generator], Images]]
     "padded": _padded,
     "tiles": _tiles,
 }
+# Tried when those fit at no stride.
+FURTHER_LAYOUTS: dict[str, Layout] = {
+    "masked squares": _masked_squares,
+    "flagged squares": _flagged_squares,
+    "cross-attended tiles": _cross_attended,
+    "masked patches": _masked_patches,
+    "strip": _strip,
+    "square grids": _square_grids,
+    "token grids": _token_grids,
+    "grids with merges": _grids_with_merges,
+    "lined grids": _lined_grids,
+    "framed grids": _framed_grids,
+}
+# These have a row of images for each row of tokens, filled up with zeros.
+_BY_ROW = ("masked squares", "flagged squares", "cross-attended tiles")
 # These are tried only on a model whose `forward` takes the argument.
-NEEDED_ARGUMENTS = {"grids": "image_grid_thw", "padded": "image_sizes", "tiles": "image_sizes"}
+NEEDED_ARGUMENTS = {
+    **dict.fromkeys(
+        ("grids", "square grids", "token grids", "lined grids", "framed grids"), "image_grid_thw"
+    ),
+    **dict.fromkeys(("padded", "tiles"), "image_sizes"),
+    **dict.fromkeys(("masked squares", "flagged squares"), "pixel_attention_mask"),
+    "cross-attended tiles": "cross_attention_mask",
+    "masked patches": "spatial_shapes",
+    "strip": "target_sizes",
+    "grids with merges": "image_merge_sizes",
+}

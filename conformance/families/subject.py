@@ -55,6 +55,8 @@ class ImageInputs:
     tokens_field: str | None = None
     # Some models raise in `generate` once they emit the placeholder token themselves.
     in_prompts: bool = True
+    # The config's fields for the tokens before and, with most, after an image, if the model looks for them.
+    delimiters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

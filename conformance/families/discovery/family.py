@@ -23,6 +23,7 @@ from conformance.families.discovery.proposals import Proposal
 from conformance.families.discovery.repairs import repaired
 from conformance.families.discovery.shrinking import shrink
 from conformance.families.discovery.switches import switches
+from conformance.families.discovery.tower_repairs import tower_repairs
 from conformance.families.heads import Head
 from conformance.families.reference import has_experts, reference_config
 from conformance.families.signatures import is_decoder_only, is_encoder_decoder
@@ -49,9 +50,13 @@ def _base(name: str, fields: Fields | None) -> tuple[Subject, Probe]:
     named = discoverable_families()[name]
     subject, probe = _working_base(Family(named.name, head=named.head), fields)
     shrinks = fields is None and named.head is not Head.IMAGE_TEXT  # whose tower is small already
-    if takes_pixels(probe.model) and (seeing := with_images(subject, shrinks)):
-        return seeing
-    return subject, probe
+    if not takes_pixels(probe.model):
+        return subject, probe
+    seeing = with_images(subject, shrinks)
+    if not seeing and fields is None and not shrinks and (repairs := tower_repairs(probe.model.config)):
+        mended = tuple(dict(subject.family.fields + as_fields(repairs)).items())
+        seeing = with_images(replace(subject, family=replace(subject.family, fields=mended)), False)
+    return seeing or (subject, probe)
 
 
 def _working_base(blank: Family, fields: Fields | None) -> tuple[Subject, Probe]:

@@ -2,17 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from conformance.families.discovery.config_fields import Values, declared_defaults, is_count
+from conformance.families.discovery.config_fields import Values, declared_defaults, is_count, nested_configs
 from conformance.families.discovery.shrinking import shrink
-from conformance.families.image_layouts import LAYOUTS, NEEDED_ARGUMENTS, tower_config
+from conformance.families.image_layouts import FURTHER_LAYOUTS, LAYOUTS, NEEDED_ARGUMENTS, tower_config
 from conformance.families.subject import PIXEL_ARGUMENTS, ImageInputs
 
 _MARKERS = ("mm_token_type_ids", "token_type_ids")
 _TOKENS_PER_IMAGE = r"\w*tokens_per_image"
+_DELIMITERS = [(f"{kind}_start_token_id", f"{kind}_end_token_id") for kind in ("image", "vision")]
 # Most tokens first: too many placeholders always raise, while too few may drop features unseen.
 _STRIDES = (1, 2, 4)
 # Apart from `sizes`, since a text model's config may have a tower that is never built.
@@ -51,20 +52,38 @@ def small_tower(default: Any) -> Values:
 
 def image_inputs(model: Any) -> Iterator[ImageInputs]:
     """Candidates, of which most don't fit the model."""
-    for images in _layouts(model):
+    config = model.config
+    counts = [name for name in declared_defaults(config) if re.fullmatch(_TOKENS_PER_IMAGE, name)]
+    latents = [  # a resampler makes so many tokens of any image
+        f"{part}.{name}"
+        for part, nested in nested_configs(config).items()
+        for name in declared_defaults(nested)
+        if name.endswith("n_latents")
+    ]
+    candidates = [
+        *_layouts(model, LAYOUTS, "squares", counts),
+        *_layouts(model, FURTHER_LAYOUTS, "masked squares", latents),
+    ]
+    for pair in _DELIMITERS:
+        names = tuple(name for name in pair if getattr(config, name, None) is not None)
+        if pair[0] in names:
+            candidates += [
+                replace(images, delimiters=names) for images in candidates if not images.delimiters
+            ]
+    for images in candidates:
         yield from (images, replace(images, in_prompts=False))
 
 
-def _layouts(model: Any) -> Iterator[ImageInputs]:
+def _layouts(model: Any, layouts: Iterable[str], counted: str, counts: list[str]) -> Iterator[ImageInputs]:
+    """The layout `counted` is first tried with as many tokens as each of the fields `counts` says."""
     marker = next(iter(_arguments(model, _MARKERS)), None)
-    counts = [name for name in declared_defaults(model.config) if re.fullmatch(_TOKENS_PER_IMAGE, name)]
     unfit = {layout for layout, needed in NEEDED_ARGUMENTS.items() if not _arguments(model, (needed,))}
     for argument in _arguments(model, PIXEL_ARGUMENTS):
         for name in counts:
-            yield ImageInputs("squares", argument, marker, tokens_field=name)
+            yield ImageInputs(counted, argument, marker, tokens_field=name)
         for stride in _STRIDES:
             yield from (
-                ImageInputs(layout, argument, marker, stride) for layout in LAYOUTS if layout not in unfit
+                ImageInputs(layout, argument, marker, stride) for layout in layouts if layout not in unfit
             )
 
 

@@ -35,6 +35,9 @@ _SMALL = {
     r"out_hidden_size|projection_dim|text_hidden_size": 64,
     r"(vision|projector)_(output|input|hidden)_(dim|size)": 64,
     r"num_position_embeddings": 25,
+    r"resampler_n_latents": 5,
+    r"resampler_(n_heads|head_dim)": 8,
+    r"resampler_depth": 2,
     r"(de|en)coder_sparse_step": 2,
 }
 # Random in training, and no dropout.

@@ -112,7 +112,8 @@ def uses_images(subject: Subject, model: Any) -> bool:
     pixels.requires_grad_()
     logits = batch.at_real_positions(model(**batch.inputs).logits)
     (gradient,) = torch.autograd.grad(logits.square().sum(), pixels, materialize_grads=True)
-    return bool(gradient.isfinite().all() and gradient.flatten(1).any(1).all())
+    is_padding = ~pixels.flatten(1).any(1)  # in the place of a row's images
+    return bool(gradient.isfinite().all() and (gradient.flatten(1).any(1) | is_padding).all())
 
 
 def _text(subject: Subject, model: Any) -> dict[str, Any]:

@@ -26,6 +26,22 @@ TOWERS = {
     "gemma4_unified": ("merged patches", True, ()),
     "got_ocr2": ("squares", True, ()),
     "phi4_multimodal": ("crops", False, ("model.embed_tokens_extend.audio_embed.*",)),
+    "idefics2": ("masked squares", True, ()),
+    "idefics3": ("masked squares", True, ()),
+    "mllama.image_text": ("cross-attended tiles", True, ()),
+    "granite_docling": ("flagged squares", True, ("model.vision_model.connector.fine.*",)),
+    "lfm2_vl": ("masked patches", True, ()),
+    "minicpmv4_6": ("strip", True, ()),
+    "kimi_k25": ("square grids", True, ()),
+    "video_llama_3": ("grids with merges", True, ()),
+    "hy_v4_vl": ("lined grids", True, ()),
+    "hunyuan_vl": ("framed grids", True, ("model.vision_tower.patch_merger.image_sep",)),
+    # These need their images between delimiters, or fields that agree with the small tower.
+    "ovis2_5": ("grids", True, ()),
+    "qwen2_5_omni_thinker": ("grids", True, ("model.audio_tower.*",)),
+    "llama4.image_text": ("squares", True, ()),
+    "aria": ("squares", True, ()),
+    "muse_glimmer": ("grids", True, ()),
 }
 
 
@@ -47,6 +63,26 @@ def test_images_reach_the_whole_tower(model_type):
     ids = make_batch(subject, "mixed images", 0).inputs["input_ids"]
     is_image = (ids == placeholder_id(reference_config(subject))).int()
     assert (is_image.diff() == 1).sum(1).tolist() == [3, 0, 1]
+
+
+def test_a_tower_that_runs_only_in_float32_gets_images():
+    assert base_of("inkling2").family.images.layout == "token grids"
+
+
+def test_each_row_of_tokens_has_its_own_row_of_images():
+    inputs = make_batch(base_of("idefics3"), "mixed images", 0).inputs
+    assert inputs["pixel_values"].flatten(2).any(2).int().tolist() == [[1, 1, 1], [0, 0, 0], [1, 0, 0]]
+    assert inputs["pixel_attention_mask"].sum((2, 3)).tolist() == [[120, 120, 144], [0, 0, 0], [120, 0, 0]]
+
+
+def test_a_token_attends_to_the_real_tiles_of_the_last_image_before_it():
+    subject = base_of("mllama.image_text")
+    inputs = make_batch(subject, "mixed images", 0).inputs
+    assert inputs["input_ids"][0].tolist().index(placeholder_id(reference_config(subject))) == 4
+    first, second, third = [[2, 0, 0]], [[0, 2, 0]], [[0, 0, 1]]
+    tiles = inputs["cross_attention_mask"].sum(3)
+    assert tiles[0].tolist() == [[0, 0, 0]] * 4 + first * 2 + second * 2 + third * 4
+    assert not tiles[1].any()
 
 
 def test_a_type_whose_causal_lm_leaves_the_tower_out_gets_text():
