@@ -7,7 +7,7 @@ their inputs send small tensors so, since a mailbox doesn't notice a message of 
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -19,8 +19,8 @@ from torch.distributed import ProcessGroup
 
 # What a rank may send to all its peers together. With one peer, a collective would send as much.
 _MOST_BYTES = 2**18
-# From this size on, a collective's copies cost more than its rounds, so a tensor goes directly in any call.
-LARGE_BYTES = 2**18
+# From this size on, a collective's copies cost more than its rounds, so two ranks trade in any call.
+_LARGE_BYTES = 2**18
 # Only gloo's transport for Linux is known to take a message that is shorter than the receiver's buffer.
 _MAILBOX_BYTES = 2**16 if sys.platform == "linux" else 0
 _TAG, _MAILBOX_TAG = 0x4850, 0x4851
@@ -90,10 +90,14 @@ def _schedule_as_usual(thread: int) -> None:
         os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
 
 
+def is_exchanging_directly() -> bool:
+    return _is_on.get()
+
+
 def is_direct(tensor: Tensor, group: ProcessGroup) -> bool:
     peers = group.size() - 1
     is_small = peers == 1 or peers * tensor.nbytes <= _MOST_BYTES
-    is_wanted = _is_on.get() or tensor.nbytes >= LARGE_BYTES
+    is_wanted = _is_on.get() or tensor.nbytes >= _LARGE_BYTES
     return is_wanted and tensor.is_cpu and bool(tensor.numel()) and is_small
 
 
@@ -102,7 +106,8 @@ def from_each_rank(own: Tensor, group: ProcessGroup) -> list[Tensor]:
     own, rank, ranks = own.contiguous(), group.rank(), range(group.size())
     if not is_direct(own, group):
         gathered = [torch.empty_like(own) for _ in ranks]
-        dist.all_gather(gathered, own, group=group)
+        with undisturbed(group) if own.is_cpu else nullcontext():
+            dist.all_gather(gathered, own, group=group)
         return gathered
     if own.nbytes > _MAILBOX_BYTES:
         gathered = [own if peer == rank else torch.empty_like(own) for peer in ranks]

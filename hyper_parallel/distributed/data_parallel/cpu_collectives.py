@@ -1,4 +1,4 @@
-"""`fully_shard`'s two collectives on the CPU, where the ranks send large shards straight to each other.
+"""`fully_shard`'s two collectives on the CPU, where the ranks can send their shards straight to each other.
 
 gloo's own gather goes through a buffer of its own, and its reduce-scatter is an all-reduce of the whole.
 """
@@ -11,7 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.direct import LARGE_BYTES, trade, undisturbed
+from hyper_parallel.core.direct import is_exchanging_directly, trade, undisturbed
+
+# Outside a training step, smaller shards keep the collective that a profile or a snapshot shows by name.
+_LARGE_BYTES = 2**21
+
+
+def _goes_directly(shard: Tensor) -> bool:
+    return is_exchanging_directly() or shard.nbytes >= _LARGE_BYTES
 
 
 class _Collective:
@@ -23,7 +30,7 @@ class _AllGather(_Collective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
     ) -> Any:
-        if input_tensor.nbytes < LARGE_BYTES:
+        if not _goes_directly(input_tensor):
             with undisturbed(group):
                 return dist.all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
         parts = output_tensor.chunk(group.size())
@@ -42,7 +49,7 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> Any:
-        if output_tensor.nbytes < LARGE_BYTES or op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        if not _goes_directly(output_tensor) or op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
             with undisturbed(group):
                 return dist.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
         ranks, rank, parts = group.size(), group.rank(), input_tensor.chunk(group.size())
@@ -62,6 +69,6 @@ class _ReduceScatter(_Collective):
         return None
 
 
-def send_large_shards_directly(unit: Any) -> None:
+def use_cpu_collectives(unit: Any) -> None:
     unit.set_custom_all_gather(_AllGather())
     unit.set_custom_reduce_scatter(_ReduceScatter())

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.shard.dtensors import shard_of, with_shard
 from hyper_parallel.distributed.common.options import Options
-from hyper_parallel.distributed.data_parallel.cpu_collectives import send_large_shards_directly
+from hyper_parallel.distributed.data_parallel.cpu_collectives import use_cpu_collectives
 
 
 class Sharder:
@@ -34,7 +34,7 @@ class Sharder:
         # The root too, or after a call without a backward pass its parameters would be other objects.
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, **options)
         if mesh.device_type == "cpu":
-            send_large_shards_directly(unit)
+            use_cpu_collectives(unit)
 
     @torch.no_grad()
     def place(self, module: nn.Module) -> None:

@@ -9,7 +9,7 @@ from tests.models import beside
 
 
 def wide_tensors_go_directly(mesh):
-    fields = {"hidden_size": 192, "num_key_value_heads": 2, "intermediate_size": 256, "num_hidden_layers": 1}
+    fields = {"hidden_size": 192, "num_key_value_heads": 2, "intermediate_size": 3000, "num_hidden_layers": 1}
     model, reference = beside(tiny("llama", **fields), mesh)
     replicas = 1 if mesh == "tp=2" else dist.get_world_size()
     batches = torch.randint(97, (replicas, 6, 64), generator=torch.Generator().manual_seed(0))
