@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,18 +29,22 @@ _is_on = ContextVar("exchanging_directly", default=False)
 
 
 class _Mailbox:
-    """A receive that is always posted. gloo sends only once it has heard of one, which costs a round trip."""
+    """A receive that is posted ahead. gloo sends only once it has heard of one, which costs a round trip."""
 
     def __init__(self, group: ProcessGroup, peer: int) -> None:
         with torch.inference_mode(False):  # it outlives the call
             self._buffer, self._peer = torch.empty(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu"), peer
-        self._arrival = group.recv([self._buffer], peer, _MAILBOX_TAG)
+        self._arrival: Any = None
 
     def take(self, group: ProcessGroup, like: Tensor) -> Tensor:
-        self._arrival.wait()
+        (self._arrival or self._post(group)).wait()
         message = self._buffer[: like.nbytes].view(like.dtype).view(like.shape).clone()
-        self._arrival = group.recv([self._buffer], self._peer, _MAILBOX_TAG)
+        # A receive that outlived the profile it began in would write to that profile's freed memory.
+        self._arrival = None if torch.autograd._profiler_enabled() else self._post(group)  # private
         return message
+
+    def _post(self, group: ProcessGroup) -> Any:
+        return group.recv([self._buffer], self._peer, _MAILBOX_TAG)
 
 
 _mailboxes: WeakKeyDictionary[ProcessGroup, dict[int, _Mailbox]] = WeakKeyDictionary()
