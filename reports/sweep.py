@@ -51,7 +51,7 @@ Each type has the judge's small config.
 | `N passed`, `N failed` | Cases that the judge ran on real ranks: {checks} |
 | `refused (N)` | See reason N below |
 | Split | The share of the small model's matrix weights of which a rank holds only its part at `tp=2` |
-| transformers | Whether it has a tp plan, and what the judge found. See its [audit](transformers/README.md) |
+| transformers | If it has a tp plan, and its result in {theirs}; see the [audit](transformers/README.md) |
 """
 
 
@@ -145,25 +145,38 @@ def _taken(folder: Path, name: str, port: str) -> list[str]:
 def table(folder: Path) -> str:
     reasons: dict[str, int] = {}
     totals, checks, rows = Counter[tuple[str, str]](), set(), []
+    their_variants: set[str] = set()
     with_a_plan = types_with_tp_plan()
     for name in causal_lm_types():
         if (proved := _read(folder, name, "proved")) is None:
             continue
         ours, theirs = (_read(folder, name, port) or [] for port in _PORTS)
-        checks |= {(case["variant"], case["check"]) for case in ours if case["status"] == "passed"}
-        cells = []
+        planned = [case for case in ours if case["variant"] in _CELLS["tp=2"]]
+        checks |= {(case["variant"], case["check"]) for case in planned}
+        their_variants |= {f"`{case['variant']}`" for case in theirs}
+        cells, passed = [], {}
         for mesh in MESHES:
             cases = [case for case in ours if case["mesh"] in (mesh, f"fsdp=2,{mesh}")]
             cells.append(_cell(proved, mesh, cases, reasons))
             totals[mesh, "Taken"] += mesh in proved["meshes"] and mesh not in proved["refused"]
             statuses = {case["status"] for case in cases}
-            totals[mesh, "Passed the judge"] += statuses == {"passed"}
+            passed[mesh] = statuses == {"passed"}
+            totals[mesh, "Passed the judge"] += passed[mesh]
             totals[mesh, "Failed the judge"] += "failed" in statuses
         share = proved["share"]
-        totals["tp=2", "With 90% split"] += (share or 0) >= 0.9
         plan = ", ".join(["a plan", *_counts(theirs)]) if name in with_a_plan else "none"
+        totals["tp=2", "transformers has a plan"] += name in with_a_plan
+        totals["tp=2", "transformers passed"] += {case["status"] for case in theirs} == {"passed"}
+        totals["tp=2", "Passed, with 90% split"] += (share or 0) >= 0.9 and passed["tp=2"]
         rows.append([f"`{name}`", "-" if share is None else f"{math.floor(100 * share)}%", *cells, plan])
-    kinds = ("Taken", "With 90% split", "Passed the judge", "Failed the judge")
+    kinds = (
+        "Taken",
+        "Passed the judge",
+        "Passed, with 90% split",
+        "Failed the judge",
+        "transformers has a plan",
+        "transformers passed",
+    )
     summary = [
         [kind, *(str(totals[mesh, kind]) if (mesh, kind) in totals else "" for mesh in MESHES)]
         for kind in kinds
@@ -171,7 +184,11 @@ def table(folder: Path) -> str:
     titles = [f"`{mesh}`" for mesh in MESHES]
     named = [", ".join(f"`{each}`" for each in sorted(set(part))) for part in zip(*checks, strict=True)]
     parts = [
-        _HEAD.format(version=transformers.__version__, checks=" with ".join(named) or "none so far"),
+        _HEAD.format(
+            version=transformers.__version__,
+            checks=" with ".join(named) or "none so far",
+            theirs=", ".join(sorted(their_variants)) or "nothing so far",
+        ),
         markdown([f"Of {len(rows)} types", *titles], summary) + "\n",
         markdown(["Type", "Split", *titles, "transformers"], rows) + "\n",
         *(f"{number}. {reason}" for reason, number in reasons.items()),
