@@ -91,9 +91,8 @@ def _infer(model: Any, sizes: Mapping[str, int], cp_ring: bool) -> Inferred:
     try:
         inference = _Inference(structure, sizes)
     except Unproved as reason:
-        for axis in (
-            axis for axis in sizes if axis not in ("dp", "fsdp") or isinstance(reason, WritesWeights)
-        ):
+        need_no_proof = () if isinstance(reason, WritesWeights) else ("dp", "fsdp")
+        for axis in (axis for axis in sizes if axis not in need_no_proof):
             raise _refusal(model, axis, reason) from None
         # With one unit, in which any weight may be skipped, these two need to know nothing of the model.
         draft = Draft(structure)

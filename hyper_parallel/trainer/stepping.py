@@ -12,7 +12,6 @@ import transformers
 from accelerate.utils import convert_to_fp32
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from hyper_parallel.core.direct import exchanging_directly
 from hyper_parallel.distributed.common.agreement import Claim, agree
@@ -23,6 +22,7 @@ from hyper_parallel.distributed.pipeline_parallel.stage import Stage
 from hyper_parallel.distributed.split_model.call_guard import CallGuard
 from hyper_parallel.distributed.training.finishing import with_loss
 from hyper_parallel.distributed.training.split_logits import SplitLogits
+from hyper_parallel.distributed.training.train_step import averaging_over_replicas
 from hyper_parallel.trainer.arguments import require_parallel
 from hyper_parallel.trainer.loader import Deal
 from hyper_parallel.trainer.shares import Share, averaged, shares_of
@@ -105,7 +105,7 @@ class Stepping(transformers.Trainer):
             changed(self.accelerator, "deal", share.deal),
             changed(self.accelerator, "loss_weight", share.weight),
             self._logits(are_read=not self._reads_only_the_models_loss()),
-            _averaging_over_replicas(self.model, now=self.accelerator.sync_gradients or stage is not None),
+            averaging_over_replicas(self.model, now=self.accelerator.sync_gradients or stage is not None),
         ):
             return averaged(topology, share.of(step(model, inputs, self._items(inputs, share))))
 
@@ -187,16 +187,3 @@ def _models_loss(output: Any) -> Tensor:
     if output.get("loss") is None:
         raise ValueError("the model returned no loss; the batches need labels")
     return output["loss"]
-
-
-@contextmanager
-def _averaging_over_replicas(model: nn.Module, *, now: bool) -> Iterator[None]:
-    """Once a step is enough."""
-    units = [] if now else [each for each in model.modules() if isinstance(each, FSDPModule)]
-    for unit in units:
-        unit.set_requires_all_reduce(False, recurse=False)
-    try:
-        yield
-    finally:
-        for unit in units:
-            unit.set_requires_all_reduce(True, recurse=False)

@@ -53,13 +53,9 @@ class _ReduceScatter(_Collective):
             with undisturbed(group):
                 return dist.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
         ranks, rank, parts = group.size(), group.rank(), input_tensor.chunk(group.size())
+        in_place = {(rank + 1) % ranks: output_tensor, rank: parts[rank]}  # these two need no buffer
         arrived = [
-            parts[rank]
-            if peer == rank
-            else output_tensor
-            if peer == (rank + 1) % ranks
-            else torch.empty_like(part)
-            for peer, part in enumerate(parts)
+            in_place[peer] if peer in in_place else torch.empty_like(parts[peer]) for peer in range(ranks)
         ]
         trade(parts, arrived, group)
         for part in (part for part in arrived if part is not output_tensor):

@@ -1,8 +1,8 @@
 """One step's forward and backward passes, the same call on every mesh."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -119,18 +119,22 @@ def warn_of_narrow_weights(model: nn.Module) -> None:
 
 def _accumulate(model: nn.Module, calls: list[dict[str, Any]], scale: Tensor | float) -> Tensor:
     losses = []
-    try:
-        for call in calls:
-            _average_over_replicas(model, call is calls[-1])
+    for call in calls:
+        with averaging_over_replicas(model, now=call is calls[-1] or not isinstance(model, FSDPModule)):
             loss = finished(model, call).loss / len(calls)
             (loss * scale).backward()
-            losses.append(loss.detach())
-    finally:
-        _average_over_replicas(model, True)
+        losses.append(loss.detach())
     return torch.stack(losses).sum()
 
 
-def _average_over_replicas(model: nn.Module, now: bool) -> None:
+@contextmanager
+def averaging_over_replicas(model: nn.Module, *, now: bool) -> Iterator[None]:
     """Once a step is enough. Shards are still reduced each time, which keeps the gradients small."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(now)
+    units = [] if now else [each for each in model.modules() if isinstance(each, FSDPModule)]
+    for unit in units:
+        unit.set_requires_all_reduce(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_requires_all_reduce(True, recurse=False)
